@@ -1,0 +1,58 @@
+"""Surefoot: kill a training run at any moment, run it again, and get the same bits."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from surefoot.checkpoint.weights import load_weights
+    from surefoot.errors import Stopped, SurefootError
+    from surefoot.folder.status import status
+    from surefoot.run.run import Run
+    from surefoot.trainer.callbacks import Callback
+    from surefoot.trainer.loss import BatchLoss, Info, Loss
+    from surefoot.trainer.phases import Phase
+    from surefoot.trainer.trainer import Result, Trainer
+
+__all__ = [
+    "BatchLoss",
+    "Callback",
+    "Info",
+    "Loss",
+    "Phase",
+    "Result",
+    "Run",
+    "Stopped",
+    "SurefootError",
+    "Trainer",
+    "load_weights",
+    "status",
+]
+
+# Names load on first use, so that commands that only read a run folder never import torch.
+_HOMES = {
+    "BatchLoss": "trainer.loss",
+    "Callback": "trainer.callbacks",
+    "Info": "trainer.loss",
+    "Loss": "trainer.loss",
+    "Phase": "trainer.phases",
+    "Result": "trainer.trainer",
+    "Run": "run.run",
+    "Stopped": "errors",
+    "SurefootError": "errors",
+    "Trainer": "trainer.trainer",
+    "load_weights": "checkpoint.weights",
+    "status": "folder.status",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"surefoot.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

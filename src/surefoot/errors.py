@@ -1,0 +1,59 @@
+"""The errors that users see, and the exit status that goes with each."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
+
+
+class SurefootError(Exception):
+    """Bad input or settings, and the base of every error meant for users."""
+
+    exit_status = 2
+
+
+class TrainingError(SurefootError):
+    """Training cannot go on, though its input and settings were accepted."""
+
+    exit_status = 1
+
+
+class StorageError(SurefootError):
+    """The run folder could not be read or written."""
+
+    exit_status = 1
+
+
+class Damage(StorageError):
+    """A stored file is missing or corrupt. `file` is its path inside the run folder."""
+
+    def __init__(self, message: str, file: str) -> None:
+        super().__init__(message, file)
+        self.file = file
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Stopped(SystemExit):
+    """The run was saved and stopped early. `code` is 128 + the signal, or 75 at a time limit."""
+
+
+def need(module: str, extra: str) -> Any:
+    """Import an optional package, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise SurefootError(
+            f"This needs the package {error.name or module}, which is not installed. "
+            f'In a checkout of surefoot, run: pip install ".[{extra}]"'
+        ) from error
+
+
+def nearest(word: object, choices: Iterable[str]) -> str:
+    """A sentence that names the choice closest to a mistyped word, or else lists them all."""
+    known = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(str(word).lower(), known, n=1)
+    if close:
+        return f"Did you mean {known[close[0]]!r}?"
+    return f"Choose from: {', '.join(known.values())}."
