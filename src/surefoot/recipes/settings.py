@@ -1,0 +1,143 @@
+"""The settings that every recipe takes.
+
+A recipe subclasses `CommonSettings`, adds its own fields and overrides defaults (one of `steps`
+and `epochs` needs one). The docstring under a field is its line in `--help`; an overridden field
+keeps the line written here. A nested group of settings subclasses `Section`.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+
+def _with_name(value: object) -> object:
+    return {"name": value} if isinstance(value, str) else value
+
+
+def _as_list(value: object) -> object:
+    return [value] if isinstance(value, str | dict) else value
+
+
+Named = Annotated[dict[str, Any], BeforeValidator(_with_name)]
+"""A choice with arguments: `optimizer=SGD optimizer.momentum=0.9`. Always has the key "name"."""
+
+
+class Section(BaseModel):
+    """A group of typed settings."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        validate_default=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        protected_namespaces=(),
+        ser_json_inf_nan="strings",
+    )
+
+
+class CommonSettings(Section):
+    """Settings of the training itself, whatever is trained."""
+
+    MAY_CHANGE: ClassVar[frozenset[str]] = frozenset(
+        {"steps", "epochs", "micro_batch_size", "eval_batch_size", "eval_every", "workers"}
+        | {"save_every", "keep", "keep_best", "keep_every", "max_time", "watchdog"}
+        | {"strategy", "elastic_bits", "device", "deterministic", "activation_checkpointing"}
+        | {"compile", "trackers", "progress"}
+    )
+    """What a resume may change. A recipe adds to it: `CommonSettings.MAY_CHANGE | {"prompt"}`."""
+
+    steps: PositiveInt | None = None
+    """Train for this many steps in all. Replaces the default of epochs."""
+    epochs: PositiveInt | None = None
+    """Train for this many epochs in all. Replaces the default of steps."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the order of the data and every random draw."""
+    batch_size: PositiveInt = 32
+    """Samples in one step, over all processes."""
+    micro_batch_size: PositiveInt | None = None
+    """Samples in one forward pass. Lower it to save memory."""
+    lr: PositiveFloat = 1e-3
+    """The peak learning rate."""
+    optimizer: Named = Field(default={"name": "AdamW"})
+    """A torch.optim class, with arguments such as optimizer.weight_decay=0.1."""
+    scheduler: Named | None = None
+    """constant, linear, cosine, plateau or a torch class, with arguments: scheduler.warmup=5%."""
+    clip_norm: PositiveFloat | None = None
+    """Clip the gradient to this norm."""
+    clip_norm_type: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 2.0
+    """Which norm to clip; inf is the largest element."""
+    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The precision of the forward pass."""
+    eval_every: PositiveInt | Literal["epoch"] = "epoch"
+    """Validate every this many steps, or each epoch, and always at the end."""
+    eval_batch_size: PositiveInt | None = None
+    """Samples in one batch of evaluation."""
+    patience: PositiveInt | None = None
+    """Stop after this many validations with no improvement."""
+    skip_bad_rows: bool = False
+    """Leave out input that cannot be read, instead of stopping."""
+    save_every: PositiveInt | str = "10s"
+    """A number of steps, epoch, auto, or a time such as 10min."""
+    keep: PositiveInt = 3
+    """How many of the newest checkpoints to keep."""
+    keep_best: NonNegativeInt = 1
+    """How many of the best checkpoints to keep besides."""
+    keep_every: PositiveInt | None = None
+    """Keep the checkpoints at multiples of this step for good."""
+    max_time: str | None = None
+    """Save and exit with status 75 after this long, such as 3h50min. For this start only."""
+    watchdog: str | None = None
+    """End a step that hangs for this long, with every thread's stack."""
+    strategy: Named = Field(default={"name": "auto"})
+    """auto, single, ddp, fsdp, deepspeed or swarm, with options: strategy.stage=3."""
+    elastic_bits: bool = False
+    """The same bits on any number of processes. Needs micro_batch_size."""
+    device: str = "auto"
+    """auto, cpu, cuda, cuda:1 or mps. For this start only."""
+    deterministic: bool = False
+    """Use only deterministic GPU kernels."""
+    activation_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    compile: bool = False
+    """Run the model through torch.compile."""
+    workers: NonNegativeInt = 0
+    """Processes that load data."""
+    trackers: Annotated[tuple[Named, ...], BeforeValidator(_as_list)] = ()
+    """Also log to these, such as trackers=tensorboard,csv."""
+    progress: bool = True
+    """Show progress while training."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _one_length(cls, given: Any) -> Any:
+        """Whichever of steps and epochs is given replaces the default of the other."""
+        if isinstance(given, dict) and (given.get("steps") or given.get("epochs")):
+            return {"steps": None, "epochs": None, **given}
+        return given
+
+    @model_validator(mode="after")
+    def _check_common(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError(f"Give steps={self.steps} or epochs={self.epochs}, not both.")
+        if "lr" in self.optimizer:
+            raise ValueError(f"Give the learning rate as lr={self.optimizer['lr']}.")
+        return self
+
+    def config(self) -> dict[str, Any]:
+        """The settings that decide the result. A resume with other values is refused."""
+        config = self.model_dump(mode="json", exclude=set(self.MAY_CHANGE))
+        if config.get("scheduler"):
+            # A run is extended by giving its schedule a new total.
+            config["scheduler"].pop("total", None)
+        return config
