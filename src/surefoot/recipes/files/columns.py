@@ -1,0 +1,123 @@
+"""The columns that a recipe wants, and how they are found among a file's names."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Literal
+
+from surefoot.errors import SurefootError
+from surefoot.recipes.files.rows import log, shown
+
+# Never taken for a wanted column merely because nothing else is left.
+_BOOKKEEPING = re.compile(
+    r"(.*_)?(|id|idx|index|key|name|no|num|number|row|accession|entry|description|split|set"
+    r"|fold|len|length|date|unnamed_\d+|level_\d+)"
+)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column that a recipe wants.
+
+    role: its key in each row, and the name preferred in a header.
+    names: other usual names. Case, padding and punctuation make no difference.
+    kind: "text" and "label" give a str (a label such as `1.0` becomes `1`), "number" a float.
+    required: if false, the value is None where the file or the row has none.
+    override: the user's choice, as a name or a position from 1.
+    setting: the setting that gives `override`, for messages; by default `<role>_column`.
+    """
+
+    role: str
+    names: tuple[str, ...] = ()
+    kind: Literal["text", "number", "label"] = "text"
+    required: bool = True
+    override: str | int | None = None
+    setting: str | None = None
+
+    @cached_property
+    def known_as(self) -> tuple[str, ...]:
+        """The plain forms of the names that mark this column, the preferred one first."""
+        if self.override is not None and self.position is None:
+            return (plain(str(self.override)),)
+        return tuple(dict.fromkeys(map(plain, (self.role, *self.names))))
+
+    @property
+    def position(self) -> int | None:
+        """The index from 0, if the user chose the column by number."""
+        choice = str(self.override)
+        return int(choice) - 1 if choice.isdecimal() else None
+
+    @property
+    def option(self) -> str:
+        """The setting's name."""
+        return self.setting or f"{self.role}_column"
+
+
+@lru_cache(maxsize=256)
+def plain(name: str) -> str:
+    """A name without its case, padding and punctuation: ` Review-Text ` is `review_text`."""
+    return "_".join(re.findall(r"[^\W_]+", name[:200].casefold()))
+
+
+def main_column(columns: Sequence[Column]) -> Column:
+    """The column that a format with one text per record fills: the first required text."""
+    return next((c for c in columns if c.required and c.kind == "text"), columns[0])
+
+
+def match_names(path: Path, fields: Sequence[str], columns: Sequence[Column]) -> dict[str, int]:
+    """Each role's index in `fields`. An optional column that is absent is left out."""
+    found: dict[str, int] = {}
+    # The user's choices come first, so that a usual name cannot take the same field.
+    for column in sorted(columns, key=lambda c: (c.override is None, not c.required)):
+        free = {i: field for i, field in enumerate(fields) if i not in found.values()}
+        matches = _matches(column, free)
+        if len(matches) > 1 and column.required:
+            raise SurefootError(
+                f"{path}: {listed([fields[i] for i in matches])} could each be the {column.role}. "
+                f"Choose with {column.option}=NAME, or by position: "
+                f"{column.option}={matches[0] + 1}."
+            )
+        if matches:
+            found[column.role] = matches[0]
+    missing = [column for column in columns if column.required and column.role not in found]
+    spare = [
+        i
+        for i, field in enumerate(fields)
+        if i not in found.values() and not _BOOKKEEPING.fullmatch(plain(field))
+    ]
+    if len(missing) == len(spare) == 1 and missing[0].override is None:
+        role = missing.pop().role
+        found[role] = spare[0]
+        log.warning("%s: taking %s as the %s.", path, shown(fields[spare[0]]), role)
+    if missing:
+        column = missing[0]
+        wanted = column.known_as if column.override is None else [str(column.override)]
+        raise SurefootError(
+            f"{path} has no {column.role} column: looked for {listed(wanted)}, and found "
+            f"{listed(fields) or 'no names'}. Name it with {column.option}=NAME."
+        )
+    return found
+
+
+def _matches(column: Column, fields: dict[int, str]) -> list[int]:
+    """The fields that fit the column, by the strictest rule that any of them meets."""
+    if exact := [i for i, field in fields.items() if field.strip() == str(column.override)]:
+        return exact
+    if column.position is not None:
+        return [column.position] if column.position in fields else []
+    names = {i: plain(field) for i, field in fields.items()}
+    if preferred := [i for i, name in names.items() if name == column.known_as[0]]:
+        return preferred
+    usual = [i for known in column.known_as for i, name in names.items() if name == known]
+    if usual or column.override is not None or not column.required:
+        return usual
+    # `Protein sequence` and `Fitness (log)` fit. `sequence_id` does not.
+    last_words = {i: plain(re.split(r"[(\[]", f)[0]).split("_")[-1] for i, f in fields.items()}
+    return [i for i, word in last_words.items() if word in column.known_as]
+
+
+def listed(names: Sequence[str]) -> str:
+    """Names for a message."""
+    return ", ".join(map(shown, names[:20])) + (", ..." if len(names) > 20 else "")

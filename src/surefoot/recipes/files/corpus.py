@@ -1,0 +1,82 @@
+"""Running text for language models: one file, or a folder of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from surefoot.errors import SurefootError
+from surefoot.recipes.files import limits
+from surefoot.recipes.files.columns import Column, listed
+from surefoot.recipes.files.decode import read_text
+from surefoot.recipes.files.folders import FORMATS, entries, split_paths, splits_digest, suffix
+from surefoot.recipes.files.read import read_rows
+from surefoot.recipes.files.rows import log
+
+_PROSE = {".txt", ".text", ".md", ".rst", ".raw", ".tokens", ""}
+_RECORDS = {name for name, kind in FORMATS.items() if kind in ("table", "json", "jsonl", "parquet")}
+_TEXT = Column("text", ("content", "document", "body", "sentence"))
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The text of each split; None where the user gave none. `digest` hashes the files."""
+
+    train: str
+    valid: str | None
+    test: str | None
+    digest: str
+
+
+def read_corpus(path: str | Path, *, column: Column = _TEXT, skip_bad_rows: bool = False) -> Corpus:
+    """Read a file, a folder with train, valid and test, or all the text files under a folder.
+
+    Files are joined in order of name, each on a new line. A table or JSON file gives the
+    texts of `column`, with a blank line between them.
+    """
+    path = Path(path).expanduser()
+    found = split_paths(path, _PROSE | _RECORDS) if path.is_dir() else {}
+    files = {"train": _files(path)} if "train" not in found else {}
+    for split, paths in found.items() if not files else ():
+        files[split] = [file for entry in paths for file in _files(entry)]
+    if "train" in found:
+        used = {entry for paths in found.values() for entry in paths}
+        if rest := [entry.name for entry in entries(path, {".txt"}) if entry not in used]:
+            log.warning("%s has a train split, so these are not read: %s.", path, listed(rest))
+    texts = {split: _joined(path, paths, column, skip_bad_rows) for split, paths in files.items()}
+    return Corpus(texts["train"], texts.get("valid"), texts.get("test"), splits_digest(files))
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    files = _under(path, _PROSE) or _under(path, _RECORDS)
+    if not files:
+        raise SurefootError(f"{path} holds no text file. Add .txt files, or give one file.")
+    return files
+
+
+def _under(folder: Path, suffixes: set[str]) -> list[Path]:
+    files = []
+    for entry in entries(folder, suffixes):
+        if not entry.is_dir():
+            files.append(entry)
+        elif not entry.is_symlink():  # A link may lead back up.
+            files += _under(entry, suffixes)
+    return files
+
+
+def _joined(root: Path, files: list[Path], column: Column, skip_bad_rows: bool) -> str:
+    parts: list[str] = []
+    size = 0
+    for file in files:
+        if suffix(file) in _RECORDS:
+            rows = read_rows(file, [column], skip_bad_rows=skip_bad_rows)
+            text = "\n\n".join(row[column.role] for row in rows) + "\n"
+        else:
+            text = read_text(file)
+        size += len(text)
+        limits.check_bytes(root, size)
+        if text:
+            parts += ["\n", text] if parts and not parts[-1].endswith("\n") else [text]
+    if all(part.isspace() for part in parts):
+        raise SurefootError(f"{files[0]} holds no text. Check that it is the right file.")
+    return "".join(parts)

@@ -1,0 +1,101 @@
+"""From `--data` to checked rows, whatever the format."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from surefoot.errors import SurefootError
+from surefoot.recipes.files import limits
+from surefoot.recipes.files.columns import Column
+from surefoot.recipes.files.decode import decode, read_bytes
+from surefoot.recipes.files.folders import FORMATS, data_files, splits_digest, suffix
+from surefoot.recipes.files.objects import json_rows
+from surefoot.recipes.files.parquet import parquet_rows
+from surefoot.recipes.files.rows import Check, Row, check_rows
+from surefoot.recipes.files.sequences import fasta_rows, smi_rows
+from surefoot.recipes.files.splits import Splits, make_splits
+from surefoot.recipes.files.tables import find_layout, table_rows
+from surefoot.recipes.files.values import convert
+
+_STARTS = {
+    "jsonl": re.compile(r'\s*(\[\s*)?\{\s*"'),
+    "fasta": re.compile(r"\s*>[^\n]*\n\s*[A-Za-z#*-]+ *(\n|\Z)"),
+}
+
+
+def read_rows(
+    path: str | Path,
+    columns: Sequence[Column],
+    *,
+    check: Check | None = None,
+    skip_bad_rows: bool = False,
+) -> list[Row]:
+    """The rows of one file, in order. Bad rows raise one error that names them, unless skipped."""
+    rows = _read_file(Path(path).expanduser(), columns)
+    return check_rows(rows, check, skip_bad_rows=skip_bad_rows)
+
+
+def read_splits(
+    path: str | Path,
+    columns: Sequence[Column],
+    *,
+    seed: int,
+    check: Check | None = None,
+    skip_bad_rows: bool = False,
+    valid_share: float = 0.1,
+    test_share: float = 0.1,
+) -> Splits:
+    """Read one file, or a folder with train, valid and test files.
+
+    A split that has no file is cut from train by `seed`; with a share of 0 it stays empty.
+    The bad rows of all files are reported together.
+    """
+    files = data_files(Path(path).expanduser())
+    read = {
+        split: [row for file in paths for row in _read_file(file, columns)]
+        for split, paths in files.items()
+    }
+    everything = [row for rows in read.values() for row in rows]
+    skipped = len(everything) - len(check_rows(everything, check, skip_bad_rows=skip_bad_rows))
+    given = {split: [row for row in rows if not row.problem] for split, rows in read.items()}
+    for split, rows in given.items():
+        if not rows:
+            raise SurefootError(f"No row of {files[split][0]} can be used. Fix it or remove it.")
+    return make_splits(
+        given,
+        seed=seed,
+        digest=splits_digest(files),
+        skipped=skipped,
+        valid_share=valid_share,
+        test_share=test_share,
+    )
+
+
+def _read_file(path: Path, columns: Sequence[Column]) -> list[Row]:
+    """Every row of one file, the bad ones included."""
+    data = read_bytes(path)
+    kind = FORMATS.get(suffix(path), "text")
+    semicolons = False
+    if kind == "parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
+        rows = list(parquet_rows(path, data, columns))
+    else:
+        text = decode(path, data)
+        del data
+        limits.check_row_count(path, text.count("\n"))
+        if kind in ("text", "table"):
+            kind = next((name for name, start in _STARTS.items() if start.match(text)), kind)
+        if not text or text.isspace():
+            rows = []
+        elif kind in ("json", "jsonl"):
+            rows = json_rows(path, text, columns, by_line=kind == "jsonl")
+        elif kind == "fasta":
+            rows = fasta_rows(path, text, columns)
+        elif kind == "smi":
+            rows = list(smi_rows(path, text, columns))
+        else:
+            layout = find_layout(path, text, columns, prose=kind == "text")
+            rows, semicolons = list(table_rows(path, text, layout)), layout.delimiter == ";"
+    if not rows:
+        raise SurefootError(f"{path} holds no rows of data. Check that it is the right file.")
+    convert(rows, columns, semicolons=semicolons)
+    return rows
