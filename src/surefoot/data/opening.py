@@ -1,0 +1,219 @@
+"""Checking the user's data and settings, and picking the feed for them."""
+
+import os
+from collections.abc import Generator, Iterable, Mapping
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+from surefoot.data.batch import Batch, Cursor
+from surefoot.data.feed import Feed, Loading
+from surefoot.data.permutation import Indices
+from surefoot.data.planned import PlannedFeed
+from surefoot.data.workers import Crew
+from surefoot.errors import SurefootError
+from surefoot.group import Group
+
+
+def open_feed(data: Any, loading: Loading, seed: int, group: Group) -> Feed:
+    """The feed for training. It checks all it can, and loads nothing."""
+    return _open(data, loading, seed, group, training=True)
+
+
+def in_order(data: Any, loading: Loading, seed: int, group: Group) -> Generator[Batch, None, None]:
+    """One pass for evaluation: in the data's order, each sample once over all processes.
+
+    A DataLoader's own settings win over `loading`, which may be those of the training data.
+    """
+    loading = replace(loading, shuffle=False, drop_last=False, persistent=False)
+    return _one_pass(_open(data, loading, seed, group, training=False))
+
+
+def _one_pass(feed: Feed) -> Generator[Batch, None, None]:
+    try:
+        yield from feed.epoch(Cursor())
+    finally:
+        feed.close()
+
+
+def _open(data: Any, loading: Loading, seed: int, group: Group, *, training: bool) -> Feed:
+    loading = _checked(loading)
+    if isinstance(data, DataLoader):
+        if training:
+            _refuse_conflicts(data, loading, group)
+        return _open_loader(data, loading, seed, group, training)
+    stream = _is_stream(data)
+    if stream and (loading.lengths is not None or loading.max_tokens is not None):
+        raise SurefootError(
+            "lengths and max_tokens need a data set with a length, and this is a stream. "
+            "Pass batch_size, or let the stream make batches: DataLoader(stream, batch_size=None)."
+        )
+    if loading.batch_size is None and loading.max_tokens is None:
+        raise SurefootError(
+            "batch_size is missing. Pass it, or lengths with max_tokens. If the items are "
+            "batches already, pass DataLoader(data, batch_size=None) as the data."
+        )
+    if loading.batch_size is not None and loading.max_tokens is not None:
+        raise SurefootError(
+            f"batch_size={loading.batch_size} and max_tokens={loading.max_tokens} both set the "
+            "size of a batch. Pass only one of them."
+        )
+    if stream:
+        # Several readers would each repeat the stream or, if it shards itself, change its order.
+        crew = Crew(min(loading.workers, 1), loading.persistent, 2 * max(loading.workers, 1))
+        return StreamFeed(data, loading, crew, seed, group, training)
+    crew = Crew(loading.workers, loading.persistent)
+    return PlannedFeed(data, loading, crew, seed, group, training)
+
+
+def _is_stream(data: Any) -> bool:
+    if isinstance(data, IterableDataset):
+        return True
+    if isinstance(data, str | bytes | os.PathLike):
+        advice = "Read it into a data set or a list of samples first."
+    elif isinstance(data, Mapping) and 0 not in data:
+        advice = (
+            f"Pick one of its entries ({', '.join(map(repr, list(data)[:5]))}), or, if they "
+            "are columns, pass torch.utils.data.StackDataset(**data)."
+        )
+    elif isinstance(data, torch.Tensor | np.ndarray) and data.ndim == 0:
+        advice = "Its first dimension must count the samples."
+    elif isinstance(data, set | frozenset):
+        advice = "Its order can change from one start to the next: pass sorted(data)."
+    elif hasattr(data, "__getitem__") and hasattr(data, "__len__"):
+        return False
+    elif isinstance(data, Iterable):
+        return True
+    else:
+        advice = "Pass a DataLoader, or an object with __len__ and __getitem__, or with __iter__."
+    raise SurefootError(f"The data is a {type(data).__name__}, not a data set. {advice}")
+
+
+def _open_loader(
+    loader: DataLoader, loading: Loading, seed: int, group: Group, training: bool
+) -> Feed:
+    crew = Crew(
+        count=loader.num_workers,
+        persistent=loader.persistent_workers,
+        prefetch=loader.prefetch_factor or 2,
+        init_fn=loader.worker_init_fn,
+        context=loader.multiprocessing_context,
+        timeout_seconds=loader.timeout or None,
+    )
+    loading = Loading(
+        batch_size=None if loader.batch_size is None else loader.batch_size * group.size,
+        micro_batch_size=loading.micro_batch_size,
+        shuffle=training and _shuffles(loader),
+        collate_fn=None if loader.collate_fn is default_collate else loader.collate_fn,
+        drop_last=training and loader.drop_last,
+        pin_memory=loading.pin_memory or (loader.pin_memory and torch.cuda.is_available()),
+    )
+    if isinstance(loader.dataset, IterableDataset):
+        return StreamFeed(loader.dataset, loading, crew, seed, group, training)
+    if _covers_data_once(loader, training):
+        return PlannedFeed(loader.dataset, loading, crew, seed, group, training)
+    return SampledFeed(loader, loading, crew, seed, group, training)
+
+
+def _shuffles(loader: DataLoader) -> bool:
+    return type(loader.sampler) is RandomSampler
+
+
+def _covers_data_once(loader: DataLoader, training: bool) -> bool:
+    """Whether the loader only says "all samples, shuffled or not", which the plan can seek in."""
+    sampler: Any = loader.sampler
+    if loader.batch_size is None or not isinstance(loader.batch_sampler, BatchSampler):
+        return False
+    if type(sampler) is DistributedSampler:
+        # It pads by repeating samples, which evaluation must not count.
+        return not training and sampler.dataset is loader.dataset
+    plain = type(sampler) is SequentialSampler or (_shuffles(loader) and not sampler.replacement)
+    return plain and len(sampler) == len(sampler.data_source) == len(loader.dataset)  # type: ignore[arg-type]
+
+
+def _refuse_conflicts(loader: DataLoader, loading: Loading, group: Group) -> None:
+    total = None if loader.batch_size is None else loader.batch_size * group.size
+    if loading.batch_size not in (None, total):
+        own = "makes its own batches" if total is None else f"gives {total} over all processes"
+        raise SurefootError(
+            f"batch_size={loading.batch_size} conflicts with the DataLoader, which {own}. "
+            "Leave batch_size out, or pass the loader's data set instead."
+        )
+    conflicts = {
+        "shuffle": not loading.shuffle and _shuffles(loader),
+        "collate_fn": loading.collate_fn not in (None, loader.collate_fn),
+        "workers": loading.workers not in (0, loader.num_workers),
+        "drop_last": loading.drop_last and not loader.drop_last,
+        "lengths": loading.lengths is not None,
+    }
+    if names := [name for name, conflict in conflicts.items() if conflict]:
+        raise SurefootError(
+            f"A DataLoader brings its own settings, which conflict with {' and '.join(names)}. "
+            "Set them on the loader, or pass the loader's data set instead."
+        )
+
+
+def _checked(loading: Loading) -> Loading:
+    """The settings as plain values, with `lengths` as an array."""
+    numbers: dict[str, Any] = {}
+    for name, least in (
+        ("batch_size", 1),
+        ("micro_batch_size", 1),
+        ("max_tokens", 1),
+        ("workers", 0),
+    ):
+        value = getattr(loading, name)
+        if value is None and name != "workers":
+            continue
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+            raise SurefootError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+        numbers[name] = int(value)
+    if loading.collate_fn is not None and not callable(loading.collate_fn):
+        raise SurefootError(
+            f"collate_fn must be a function of a list of samples, not {loading.collate_fn!r}."
+        )
+    if loading.max_tokens is not None and loading.lengths is None:
+        raise SurefootError("max_tokens needs lengths=, the number of tokens in each sample.")
+    if loading.max_tokens is not None and loading.drop_last:
+        raise SurefootError("With max_tokens no batch is short, so leave drop_last out.")
+    return replace(
+        loading,
+        **numbers,
+        shuffle=bool(loading.shuffle),
+        drop_last=bool(loading.drop_last),
+        collate_fn=None if loading.collate_fn is default_collate else loading.collate_fn,
+        lengths=None if loading.lengths is None else _lengths(loading.lengths, loading.max_tokens),
+    )
+
+
+def _lengths(given: Any, max_tokens: int | None) -> Indices:
+    refusal = "lengths must be a list or array of whole numbers, 0 or more: one for each sample."
+    try:
+        values = np.asarray(given.cpu() if isinstance(given, torch.Tensor) else given, dtype=float)
+    except (TypeError, ValueError) as error:
+        raise SurefootError(refusal) from error
+    if (
+        values.ndim != 1
+        or not (np.isfinite(values) & (values >= 0) & (values == values.round())).all()
+    ):
+        raise SurefootError(refusal)
+    lengths = values.astype(np.int64)
+    if max_tokens is not None and lengths.max(initial=0) > max_tokens:
+        raise SurefootError(
+            f"Sample {lengths.argmax()} has length {lengths.max()}, so no batch of "
+            f"max_tokens={max_tokens} can hold it. Raise max_tokens, or shorten or remove the "
+            f"{(lengths > max_tokens).sum()} that are too long."
+        )
+    return lengths

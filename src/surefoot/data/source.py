@@ -1,0 +1,160 @@
+"""Turning indices or samples into a micro-batch, and what else a data set is asked."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    ChainDataset,
+    ConcatDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+    default_collate,
+)
+from xxhash import xxh3_64_hexdigest
+
+from surefoot.data.nested import copied
+from surefoot.data.permutation import Indices
+from surefoot.data.seeds import Purpose, reseed, reseed_in_epoch
+from surefoot.errors import SurefootError
+
+Collate = Callable[[Any], Any]
+Request = tuple[int, int, list[tuple[int, Any]]]
+"""An epoch, a batch number, and the index and the samples of each micro-batch to load."""
+
+
+class Source:
+    """Loads from a data set with a length. `batched=False`: each key gives a whole batch."""
+
+    def __init__(
+        self, dataset: Any, collate_fn: Collate | None, seed: int, *, batched: bool = True
+    ) -> None:
+        self.dataset = dataset
+        self._collate_fn = collate_fn
+        self._seed = seed
+        self._batched = batched
+        self._table = _Table.of(dataset) if batched and collate_fn is None else None
+
+    def __call__(self, request: Request) -> list[Any]:
+        epoch, number, parts = request
+        return [self._load(epoch, number, index, keys) for index, keys in parts]
+
+    def _load(self, epoch: int, number: int, index: int, keys: Any) -> Any:
+        if self._table is not None:
+            # Arrays come from the plan. A sampler's keys come as a list, and could be anything.
+            positions = keys if isinstance(keys, np.ndarray) else _positions(keys)
+            if positions is not None:
+                return self._table.take(positions)  # No user code runs, so no seed is needed.
+        reseed_in_epoch(self._seed, epoch, number, index, Purpose.LOAD)
+        if not self._batched:
+            return collate(self.dataset[keys], self._collate_fn)
+        if isinstance(keys, np.ndarray):
+            keys = keys.tolist()
+        if fetch := getattr(self.dataset, "__getitems__", None):
+            return collate(fetch(keys), self._collate_fn)
+        return collate([self.dataset[key] for key in keys], self._collate_fn)
+
+
+def collate(samples: Any, collate_fn: Collate | None) -> Any:
+    """A micro-batch that the user may change in place without changing the data set."""
+    if collate_fn is not None:
+        # It may pass samples through. Changing those would change later epochs, but only
+        # until the next resume, and only without workers.
+        return copied(collate_fn(samples))
+    try:
+        return default_collate(samples)
+    except (RuntimeError, TypeError) as error:
+        raise SurefootError(
+            f"The samples cannot be stacked into a batch: {error}. "
+            "Pass collate_fn=, a function that makes a batch from a list of samples."
+        ) from error
+
+
+class _Table:
+    """Samples that are rows of tensors, so that a batch takes one operation for each tensor."""
+
+    def __init__(self, tensors: tuple[torch.Tensor, ...], bare: bool, rows: Indices | None) -> None:
+        self._tensors = tensors
+        self._bare = bare
+        self._rows = rows
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_Table | None":
+        rows = None
+        # Exact types only: a subclass may transform its samples.
+        while type(dataset) is Subset:
+            chosen = _positions(dataset.indices)
+            if chosen is None:
+                return None
+            rows, dataset = chosen if rows is None else chosen[rows], dataset.dataset
+        tensors = dataset.tensors if type(dataset) is TensorDataset else (dataset,)
+        if all(type(t) is torch.Tensor and t.layout is torch.strided and t.is_cpu for t in tensors):
+            return cls(tensors, type(dataset) is not TensorDataset, rows)
+        return None
+
+    def take(self, positions: Indices) -> Any:
+        index = torch.from_numpy(positions if self._rows is None else self._rows[positions])
+        # `index_select` copies even where a slice would do.
+        columns = [tensor.index_select(0, index) for tensor in self._tensors]
+        return columns[0] if self._bare else columns
+
+
+def _positions(keys: Any) -> Indices | None:
+    """The keys as an array, if they are all plain positions."""
+    if len(keys) == 0 or not isinstance(keys[0], int | np.integer | torch.Tensor):
+        return None
+    array = np.asarray(keys.cpu() if isinstance(keys, torch.Tensor) else keys)
+    if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0:
+        return None
+    return array.astype(np.int64)
+
+
+def _inner(dataset: Any) -> list[Any]:
+    """The data sets that one of torch's wrappers is made of."""
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    if isinstance(dataset, ConcatDataset | ChainDataset | StackDataset):
+        parts = dataset.datasets
+        if isinstance(parts, dict | list | tuple):
+            return list(parts.values() if isinstance(parts, dict) else parts)
+    return []
+
+
+def epoch_listeners(dataset: Any) -> Iterator[Any]:
+    """The data set if it has `set_epoch`, else those inside it that do."""
+    if callable(getattr(dataset, "set_epoch", None)):
+        yield dataset
+    else:
+        for part in _inner(dataset):
+            yield from epoch_listeners(part)
+
+
+def set_epoch(dataset: Any, seed: int, epoch: int) -> None:
+    """Tell a data set its epoch, under a seed that all processes and workers share."""
+    for index, listener in enumerate(epoch_listeners(dataset)):
+        reseed(seed, epoch, index, Purpose.SET_EPOCH)
+        listener.set_epoch(epoch)
+
+
+def identity(dataset: Any) -> dict[str, str]:
+    """What tells a data set from another of its length, without loading a sample."""
+    found: dict[str, list[str]] = {"subset": [], "fingerprint": []}
+    pending = [dataset]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Subset):
+            found["subset"].append(indices_digest(part.indices))
+        elif isinstance(fingerprint := getattr(part, "_fingerprint", None), str):
+            found["fingerprint"].append(fingerprint)  # A Hugging Face data set.
+        pending += _inner(part)
+    return {name: ",".join(values) for name, values in found.items() if values}
+
+
+def indices_digest(indices: Any) -> str:
+    """The same for equal indices, be they a list, a range, an array or a tensor."""
+    array = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+    if array.dtype.kind in "iu":
+        return xxh3_64_hexdigest(array.astype("<i8").tobytes())
+    return xxh3_64_hexdigest(repr(array.tolist()).encode())

@@ -1,0 +1,244 @@
+"""Worker processes that load ahead of training.
+
+They are not DataLoader's, which die of the SIGTERM that asks a job to finish its step, outlive a
+killed parent by seconds, and cannot be told an epoch or a stream's state.
+"""
+
+import contextlib
+import ctypes
+import multiprocessing
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import traceback
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing import util
+from multiprocessing.connection import Connection, wait
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch.utils.data._utils import worker as torch_worker
+
+from surefoot.data.seeds import Purpose, derive, reseed
+from surefoot.data.source import set_epoch
+from surefoot.data.transfer import pack
+from surefoot.errors import TrainingError
+
+T = TypeVar("T")
+
+# A scheduler or a terminal sends these to the whole process group. The main process answers by
+# finishing its step, for which it may still need a batch.
+_STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
+]
+_PR_SET_PDEATHSIG = 1
+
+
+class Handler(Protocol):
+    """Answers requests, which are tuples that start with their epoch."""
+
+    dataset: Any
+
+    def __call__(self, request: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Crew:
+    """How many workers to start, and how."""
+
+    count: int = 0
+    persistent: bool = False
+    prefetch: int = 2
+    """Requests that each worker may be ahead by."""
+    init_fn: Callable[[int], None] | None = None
+    context: Any = None
+    timeout_seconds: float | None = None
+
+
+class Workers:
+    """Processes that each hold a copy of a handler, and answer their requests in order."""
+
+    def __init__(self, handler: Handler, crew: Crew, seed: int, rank: int, epoch: int) -> None:
+        self._crew = crew
+        self._processes: list[Any] = []
+        self._pipes: list[Connection] = []
+        # At exit, multiprocessing sends its children SIGTERM and waits. This runs before that.
+        self.close = util.Finalize(self, _end, (self._processes, self._pipes), exitpriority=10)
+        # Made here, the folder for shared tensors is inherited and removed at exit. A killed
+        # worker would leave its own behind.
+        util.get_temp_dir()
+        context = crew.context or _default_context()
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        with _stop_signals_held():
+            for number in range(crew.count):
+                ours, theirs = context.Pipe()
+                place = _Place(number, crew.count, seed, rank, epoch, on_main_thread)
+                process = context.Process(
+                    target=_serve, args=(theirs, handler, crew.init_fn, place), daemon=True
+                )
+                process.start()
+                theirs.close()
+                self._processes.append(process)
+                self._pipes.append(ours)
+
+    def submit(self, worker: int, request: Any) -> None:
+        # If the worker is dead, `receive` says so when its answer is due.
+        with contextlib.suppress(ConnectionError):
+            self._pipes[worker].send_bytes(pickle.dumps(request))
+
+    def receive(self, worker: int) -> Any:
+        pipe, process = self._pipes[worker], self._processes[worker]
+        ready = wait([pipe, process.sentinel], self._crew.timeout_seconds)
+        if not ready:
+            raise TrainingError(
+                f"Data worker {worker} gave no batch in {self._crew.timeout_seconds} seconds. "
+                "Raise the DataLoader's timeout, or load without workers to see where it hangs."
+            )
+        try:
+            if pipe not in ready:
+                raise EOFError
+            answer, error = pickle.loads(pipe.recv_bytes())  # noqa: S301 (from our own child)
+        except (EOFError, OSError) as broken:
+            process.join(1)
+            if process.exitcode is None:
+                raise
+            raise TrainingError(
+                f"Data worker {worker} died with status {process.exitcode} (-9 usually means "
+                "that memory ran out). Use fewer workers, or none to see the cause."
+            ) from broken
+        if error is not None:
+            raise error
+        return answer
+
+    def answers(self, work: Iterable[tuple[T, Any]]) -> Generator[tuple[T, Any], None, None]:
+        """For each (label, request), the label and the answer, in order."""
+        waiting: deque[tuple[T, int]] = deque()
+        for turn, (label, request) in enumerate(work):
+            self.submit(turn % self._crew.count, request)
+            waiting.append((label, turn % self._crew.count))
+            if len(waiting) > self._crew.count * self._crew.prefetch:
+                label, worker = waiting.popleft()
+                yield label, self.receive(worker)
+        for label, worker in waiting:
+            yield label, self.receive(worker)
+
+
+def _default_context() -> Any:
+    method = multiprocessing.get_start_method(allow_none=True)
+    return multiprocessing.get_context(method or ("fork" if sys.platform == "linux" else "spawn"))
+
+
+@contextlib.contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """Children inherit the mask, which covers the moment before they can ignore the signals."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _end(processes: list[Any], pipes: list[Connection]) -> None:
+    for process in processes:
+        process.kill()
+    for process, pipe in zip(processes, pipes, strict=True):
+        process.join()
+        process.close()
+        pipe.close()
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What a worker knows about itself."""
+
+    number: int
+    count: int
+    seed: int
+    rank: int
+    epoch: int
+    from_main_thread: bool
+
+    def announce(self, dataset: Any, epoch: int) -> None:
+        """Make `torch.utils.data.get_worker_info` work, with a new seed for each epoch."""
+        index = self.rank * self.count + self.number
+        seed = derive(self.seed, epoch, index, Purpose.WORKER) >> 1
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=self.number, num_workers=self.count, seed=seed, dataset=dataset
+        )
+        reseed(self.seed, epoch, index, Purpose.WORKER)
+
+
+def _serve(
+    pipe: Connection, handler: Handler, init_fn: Callable[[int], None] | None, place: _Place
+) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    _die_with_parent(place.from_main_thread)
+    torch.set_num_threads(1)
+
+    # A thread sends, so that a full pipe neither stops the loading nor blocks new requests.
+    outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_send_all, args=(outbox, pipe), daemon=True).start()
+    epoch = place.epoch
+    place.announce(handler.dataset, epoch)
+    while True:
+        try:
+            request = pickle.loads(pipe.recv_bytes())  # noqa: S301 (from our own parent)
+        except (EOFError, OSError):
+            return
+        try:
+            if init_fn is not None:
+                init_fn(place.number)
+                init_fn = None
+            if request[0] != epoch:
+                epoch = request[0]
+                place.announce(handler.dataset, epoch)
+                set_epoch(handler.dataset, place.seed, epoch)
+            outbox.put(pack((handler(request), None)))
+        except Exception as error:
+            outbox.put(pack((None, _portable(error, place.number))))
+
+
+def _send_all(outbox: "queue.SimpleQueue[bytes]", pipe: Connection) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            pipe.send_bytes(outbox.get())
+
+
+def _die_with_parent(from_main_thread: bool) -> None:
+    # The kernel can end even a worker that is stuck in native code, but it does so when the
+    # starting *thread* ends, so only the main thread may ask for it.
+    if sys.platform == "linux" and from_main_thread:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    first_parent = os.getppid()
+
+    def watch() -> None:
+        # Other children of the parent can hold the sentinel open, hence the second test.
+        while not wait([parent.sentinel], 0.2) and os.getppid() == first_parent:
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _portable(error: Exception, worker: int) -> Exception:
+    """The error with its traceback as a note, in a form that the main process can rebuild."""
+    note = f"In data worker {worker}:\n{''.join(traceback.format_exception(error))}"
+    try:
+        error = pickle.loads(pickle.dumps(error))  # noqa: S301 (made on this line)
+    except Exception:
+        error = TrainingError(f"Loading a batch failed: {error!r}")
+    error.add_note(note)
+    return error
