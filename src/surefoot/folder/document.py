@@ -1,0 +1,90 @@
+"""JSON files that carry a format version and their own checksum."""
+
+import json
+import math
+from typing import Any
+
+import xxhash
+
+from surefoot.errors import StorageError, SurefootError
+
+FORMAT = 1
+MAX_BYTES = 256 << 20
+
+
+class Invalid(Exception):
+    """Stored content breaks the format. The caller knows the file, and raises Damage."""
+
+
+def checksum(buffer: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(buffer)
+
+
+def _finite(text: str) -> float:
+    value = float(text)
+    if not math.isfinite(value):
+        raise ValueError(f"{text} is not a finite number")
+    return value
+
+
+def parse_json(data: bytes | bytearray) -> Any:
+    try:
+        return json.loads(data, parse_constant=_finite, parse_float=_finite)
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"it is not valid JSON ({error})") from None
+
+
+def _compact(content: dict[str, Any]) -> bytes:
+    return json.dumps(content, separators=(",", ":"), allow_nan=False).encode()
+
+
+def dump(content: dict[str, Any], name: str, *, readable: bool = False) -> bytes:
+    """The checksum covers the values, not their spelling, so reformatting a file is harmless."""
+    content = {"format": FORMAT} | {
+        key: value for key, value in content.items() if key not in ("format", "checksum")
+    }
+    try:
+        if readable:
+            # Parsed back first: keys such as 1 and "1" are one key to a reader.
+            content = json.loads(_compact(content))
+        body = _compact(content)
+    except (TypeError, ValueError) as error:
+        raise SurefootError(
+            f"{name} cannot be written: {error}. Use only strings, finite numbers, booleans, "
+            "None, lists and dicts."
+        ) from error
+    if readable:
+        data = json.dumps(content | {"checksum": checksum(body)}, indent=2).encode() + b"\n"
+    else:
+        data = b'%s,"checksum":"%s"}' % (body[:-1], checksum(body).encode())
+    if len(data) > MAX_BYTES:
+        raise SurefootError(
+            f"{name} would take {len(data):,} bytes, and the limit is {MAX_BYTES:,}. "
+            "Keep large values in tensors or arrays, not in lists."
+        )
+    return data
+
+
+def load(data: bytes, where: str, *, editable: bool = False) -> dict[str, Any]:
+    """The checked content. An `editable` file is also accepted with its checksum taken out."""
+    content = parse_json(data)
+    if not isinstance(content, dict):
+        raise Invalid("it is not a JSON object")
+    stored = content.pop("checksum", None)
+    version = content.get("format")
+    if type(version) is not int or version < 1:
+        raise Invalid("it has no format version")
+    try:
+        intact = stored == checksum(_compact(content | {"format": FORMAT}))
+    except RecursionError:
+        raise Invalid("it is nested too deeply") from None
+    if version > FORMAT:
+        if intact and (version ^ FORMAT).bit_count() == 1:
+            raise Invalid("a bit of its format version has changed")
+        raise StorageError(
+            f"{where} has format {version}, and this surefoot reads format {FORMAT}. "
+            "Upgrade surefoot to open it."
+        )
+    if not intact and not (editable and stored is None):
+        raise Invalid("its checksum does not match")
+    return content

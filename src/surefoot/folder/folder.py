@@ -1,0 +1,259 @@
+"""A run folder: its settings, checkpoints and logs, on a file system or in an object store."""
+
+import logging
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot.errors import StorageError, SurefootError
+from surefoot.folder import disk, document, layout, ownership
+from surefoot.folder.document import Invalid
+from surefoot.folder.layout import step_path
+from surefoot.folder.lock import Lock
+from surefoot.folder.logs import EventLog, MetricsLog
+from surefoot.folder.manifest import Manifest, decode, encode
+from surefoot.folder.reader import Reader, reading
+from surefoot.folder.staging import Staging
+from surefoot.folder.store import MISSING, explained, open_store
+from surefoot.folder.tensorfile import Blob, TensorFile
+
+__all__ = ["Aside", "Blob", "RunFolder", "Staging"]
+
+log = logging.getLogger("surefoot")
+
+
+@dataclass(frozen=True)
+class Aside:
+    """A checkpoint that no longer counts, kept for its owner to inspect or delete."""
+
+    step: int
+    reason: str
+    path: str
+    size: int
+
+
+class RunFolder:
+    """Anyone may read. The process that changes a folder claims it first."""
+
+    def __init__(self, location: str | os.PathLike[str]) -> None:
+        self.location = os.fspath(location)
+        if not self.location:
+            raise SurefootError("The run folder's name is empty. Give a path or a URL.")
+        self.store = open_store(self.location)
+        self.local_path: Path | None = self.store.local_path
+        self.metrics = MetricsLog(self.store, layout.METRICS)
+        self.events = EventLog(self.store, layout.EVENTS)
+        self._lock = Lock(self.store)
+
+    def claim(self, *, fresh: bool = False) -> None:
+        """Create and lock the folder, and clear litter. `fresh` moves an old run aside."""
+        with explained("open", self.location):
+            names = self.store.names()
+            if layout.STAGES in names:
+                raise SurefootError(
+                    f"{self.location} holds a job of several runs. Choose another folder."
+                )
+            if not ownership.holds_run(self.store, names):
+                ownership.require_vacant(self.store, names)
+            try:
+                self._lock.acquire()
+                ownership.finish_moving(self.store)
+                self.store.sweep()
+                if fresh:
+                    ownership.start_over(self.store)
+            except BaseException:
+                self._lock.release()
+                raise
+
+    def release(self) -> None:
+        """Store the logs and unlock. A failure only warns: every commit has stored its lines."""
+        if self._lock.inherited:
+            return
+        try:
+            self._prepare_commit()
+        except StorageError as error:
+            log.warning("The log lines since the last checkpoint may be lost. %s", error)
+        finally:
+            self.metrics.close()
+            self.events.close()
+            self._lock.release()
+
+    def is_live(self) -> bool:
+        with explained("read", self.location):
+            return self._lock.is_held()
+
+    def require_run(self) -> None:
+        """Refuse a location that holds no run, for commands that only read."""
+        with explained("read", self.location):
+            names = self.store.names()
+            if layout.STAGES in names:
+                raise SurefootError(
+                    f"{self.location} holds several runs. Name one of its sub-folders."
+                )
+            if not ownership.holds_run(self.store, names):
+                found = f"it has no {layout.INFO}" if names else "there is nothing in it"
+                if self.local_path and not self.local_path.is_dir():
+                    found = "it is a file" if self.local_path.exists() else "it does not exist"
+                raise SurefootError(
+                    f"{self.location} is not a run folder: {found}. "
+                    "Give the folder that a run was saved in."
+                )
+
+    def read_info(self) -> dict[str, Any] | None:
+        return self.read_json(layout.INFO)
+
+    def write_info(self, info: dict[str, Any]) -> None:
+        self.write_json(layout.INFO, info)
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        with reading(self.store, name):
+            try:
+                data = self.store.read(name)
+            except MISSING:
+                return None
+            return document.load(data, self.store.path(name), editable=True)
+
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        data = document.dump(content, name, readable=True)
+        with explained("write", self.store.path(name)):
+            self.store.put(name, data)
+
+    def steps(self) -> list[int]:
+        """Ascending. A step whose manifest is missing counts, so that it is found damaged."""
+        with explained("read", self.location):
+            return self.store.steps()
+
+    def step_path(self, step: int) -> str:
+        return self.store.path(step_path(step))
+
+    def manifest(self, step: int) -> Manifest:
+        name = f"{step_path(step)}/{layout.MANIFEST}"
+        with reading(self.store, name):
+            manifest = decode(self.store.read(name), self.store.path(name))
+            if manifest.step != step:
+                raise Invalid(f"it describes step {manifest.step}")
+            return manifest
+
+    def resolve(self, which: str | int) -> Manifest:
+        """The manifest of "last", "best" or a step. Damage raises: no other step stands in."""
+        if isinstance(which, str) and which.isdecimal():
+            which = int(which)
+        if which not in ("last", "best") and type(which) is not int:
+            raise SurefootError(f'{which!r} names no checkpoint. Use "last", "best" or a step.')
+        while True:
+            steps = self.steps()
+            if not steps:
+                self.require_run()
+                raise SurefootError(f"{self.location} has no checkpoint. Train it first.")
+            try:
+                return self._resolve(which, steps)
+            except SurefootError:
+                if self.steps() == steps:  # otherwise a live run moved on meanwhile
+                    raise
+
+    def _resolve(self, which: str | int, steps: list[int]) -> Manifest:
+        step = steps[-1] if isinstance(which, str) else which
+        if which == "best":
+            scores = (self.manifest(step).run.get("best") or {}).get("scores")
+            if not scores:
+                raise SurefootError(
+                    f"{self.location} has no best checkpoint: it was not given best=, or has "
+                    'not been evaluated yet. Use "last" or a step.'
+                )
+            step = scores[0][0]
+        if step not in steps:
+            raise SurefootError(
+                f"{self.location} has no checkpoint of step {step}"
+                f"{', its best' if which == 'best' else ''}. "
+                f"The steps kept are {', '.join(map(str, steps))}."
+            )
+        return self.manifest(step)
+
+    def verify(self, manifest: Manifest, files: Collection[str] | None = None) -> None:
+        with self.reader(manifest) as reader:
+            reader.verify(files)
+
+    def reader(self, manifest: Manifest) -> Reader:
+        return Reader(self.store, manifest)
+
+    def set_aside(self, step: int, reason: str) -> None:
+        """Move a checkpoint out of the run's history. The reason is "damaged" or "rollback"."""
+        base = f"{layout.step_name(step)}-{reason}"
+        assert layout.parse_aside(base), reason
+        with explained("set aside", self.step_path(step)):
+            taken = self.store.names(layout.ASIDE)
+            names = (base, *(f"{base}-{n}" for n in range(2, len(taken) + 2)))
+            self.store.retire(step, f"{layout.ASIDE}/{next(n for n in names if n not in taken)}")
+
+    def aside(self) -> list[Aside]:
+        found = []
+        with explained("read", self.location):
+            for name in self.store.names(layout.ASIDE):
+                if parsed := layout.parse_aside(name):
+                    path = f"{layout.ASIDE}/{name}"
+                    size = sum(self.store.sizes(path).values())
+                    found.append(Aside(*parsed, self.store.path(path), size))
+        return found
+
+    def remove(self, step: int) -> None:
+        with explained("delete", self.step_path(step)):
+            if step in self.store.steps():
+                self.store.retire(step, None)
+
+    def stage(self, step: int, token: str) -> Staging:
+        """Begin a checkpoint. Every process gives the same token, a new one for each attempt."""
+        return Staging(self.store, step, token, self._prepare_commit)
+
+    def amend(self, manifest: Manifest) -> None:
+        """Atomically replace the manifest of a committed step."""
+        data = encode(manifest)
+        self._prepare_commit()
+        name = f"{step_path(manifest.step)}/{layout.MANIFEST}"
+        with explained("write", self.store.path(name)):
+            self.store.put(name, data)
+
+    def rewrite(self, step: int, file: str, blobs: Iterable[Blob]) -> None:
+        """Atomically replace one file of a committed step. The same blobs give the same bytes."""
+        content = TensorFile(blobs)
+        name = f"{step_path(step)}/{file}"
+        with explained("write", self.store.path(name)):
+            self.store.replace(name, content.chunks, content.record.size)
+
+    def copy_step(self, manifest: Manifest, to: "RunFolder") -> None:
+        """Commit a verified copy in another folder. It shares no file with this one."""
+        self.verify(manifest)
+        staging = to.stage(manifest.step, os.urandom(8).hex())
+        try:
+            for file in manifest.files:
+                name = f"{step_path(manifest.step)}/{file}"
+                with reading(self.store, name), self.store.open(name) as source:
+                    staging.add(file, source.chunks, source.size)
+            staging.commit(manifest)
+        except BaseException:
+            staging.abort()
+            raise
+
+    def reset(self) -> None:
+        """Drop the checkpoints and logs of a run that never finished a step."""
+        with explained("clear", self.location):
+            self.metrics.delete()
+            self.events.delete()
+        for step in reversed(self.steps()):
+            self.remove(step)
+
+    def free_bytes(self) -> int | None:
+        if self.local_path is None:
+            return None
+        try:
+            paths = (self.local_path, *self.local_path.parents)
+            return disk.free_bytes(str(next(path for path in paths if path.exists())))
+        except OSError:
+            return None
+
+    def _prepare_commit(self) -> None:
+        with explained("read", self.location):
+            self._lock.check()
+        self.metrics.sync()
+        self.events.sync()

@@ -1,0 +1,169 @@
+"""A lock for storage that has none: a small file that its holder keeps renewing."""
+
+import contextlib
+import json
+import logging
+import os
+import threading
+import time
+from typing import Any
+
+from surefoot.errors import StorageError, SurefootError
+from surefoot.folder.document import Invalid, parse_json
+from surefoot.folder.layout import LEASE
+from surefoot.folder.store import MISSING, Store
+
+log = logging.getLogger("surefoot")
+
+LEASE_SECONDS = 30.0
+RENEWALS = 6  # in each lifetime of the lease
+_FIELDS = {"token": str, "host": str, "machine": str, "pid": int, "birth": str, "expires": float}
+
+
+def in_use(store: Store, owner: str) -> SurefootError:
+    return SurefootError(
+        f"{store.root} is in use by another job{f' ({owner})' if owner else ''}. "
+        "Wait for it to end, stop it, or choose another folder."
+    )
+
+
+class Lease:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._token: str | None = None
+        self._stop = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def acquire(self) -> None:
+        self._wait_until_free()
+        # Whoever else found it free writes within about the time that we take. The last writer
+        # wins, and the others see that when they read it back.
+        began = time.monotonic()
+        token = os.urandom(8).hex()
+        self._write(token)
+        time.sleep(min(0.05 + 2 * (time.monotonic() - began), LEASE_SECONDS / RENEWALS))
+        found = self._read()
+        if not found or found["token"] != token:
+            raise in_use(self._store, _owner(found))
+        self._token = token
+        self._stop = threading.Event()
+        self._renewer = threading.Thread(
+            target=self._renew, args=(token, self._stop), name="surefoot-lease", daemon=True
+        )
+        self._renewer.start()
+
+    def clear(self) -> None:
+        """Respect a lease without taking one."""
+        self._wait_until_free()
+        self._store.delete(LEASE)
+
+    def check(self) -> None:
+        if self._token and (found := self._read()) and found["token"] != self._token:
+            raise StorageError(
+                f"Another job ({_owner(found)}) took {self._store.root} over while this one "
+                "could not renew its lease. This job stops, and that one goes on."
+            )
+
+    def release(self) -> None:
+        """Never raises or waits long: a lease that stays behind expires."""
+        token, self._token = self._token, None
+        if token and self._renewer:
+            self._stop.set()
+            self._renewer.join(LEASE_SECONDS / RENEWALS)
+
+    def is_held(self) -> bool:
+        found = self._read()
+        if not found:
+            return False
+        alive = _is_alive(found)
+        return bool(found["expires"] > time.time()) if alive is None else alive
+
+    def _wait_until_free(self) -> None:
+        """A holder on another machine is alive if it renews, and dead if its lease runs out."""
+        first = self._read()
+        if not first or (alive := _is_alive(first)) is False:
+            return
+        if alive:
+            raise in_use(self._store, _owner(first))
+        # A whole lifetime of slack allows for clocks that disagree.
+        seconds = min(LEASE_SECONDS, first["expires"] + LEASE_SECONDS - time.time())
+        if seconds > 0:
+            log.warning(
+                "%s is leased to %s. Waiting up to %.0f s to see whether that job is alive.",
+                *(self._store.root, _owner(first), seconds),
+            )
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            time.sleep(LEASE_SECONDS / 30)
+            found = self._read()
+            if not found:
+                return
+            if found != first:
+                raise in_use(self._store, _owner(found))
+
+    def _renew(self, token: str, stop: threading.Event) -> None:
+        while True:
+            stopping = stop.wait(LEASE_SECONDS / RENEWALS)
+            with contextlib.suppress(OSError):  # a save reports storage that stays down
+                found = self._read()
+                if found and found["token"] != token:
+                    return
+                if stop.is_set():
+                    self._store.delete(LEASE)
+                    return
+                self._write(token)
+            if stopping:
+                return
+
+    def _write(self, token: str) -> None:
+        lease = {
+            "token": token,
+            "host": os.uname().nodename,
+            "machine": _machine(),
+            "pid": os.getpid(),
+            "birth": _birth(os.getpid()) or "",
+            "expires": time.time() + LEASE_SECONDS,
+        }
+        self._store.put(LEASE, json.dumps(lease).encode())
+
+    def _read(self) -> dict[str, Any] | None:
+        for _ in range(3):  # a renewal between two requests makes an object look torn
+            try:
+                found = parse_json(self._store.read(LEASE))
+            except MISSING:
+                return None
+            except Invalid:
+                continue
+            if isinstance(found, dict) and all(type(found.get(k)) is t for k, t in _FIELDS.items()):
+                return found
+        return None
+
+
+def _owner(lease: dict[str, Any] | None) -> str:
+    return f"process {lease['pid']} on {lease['host']}" if lease else ""
+
+
+def _is_alive(lease: dict[str, Any]) -> bool | None:
+    """Whether the holder runs, if this machine can tell."""
+    if not lease["machine"] or lease["machine"] != _machine():
+        return None
+    return _birth(lease["pid"]) == lease["birth"]
+
+
+def _machine() -> str:
+    """Names the processes that this one can see. Host names repeat, among containers most."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return f"{file.read().strip()} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    except OSError:
+        return ""
+
+
+def _birth(pid: int) -> str | None:
+    """When a running process started, which tells it from a later one with the same id."""
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            fields = file.read().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] in "ZX" else fields[19]

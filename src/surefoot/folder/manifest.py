@@ -1,0 +1,177 @@
+"""What a checkpoint holds, and a reader that trusts nothing in the file."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot.folder import document
+from surefoot.folder.document import FORMAT, Invalid, checksum
+from surefoot.folder.layout import MANIFEST, is_plain_name
+
+__all__ = ["FORMAT", "ITEM_SIZES", "FileRecord", "Manifest", "Piece", "TensorRecord", "checksum"]
+
+# Bytes an element, by safetensors' name for the type.
+ITEM_SIZES = {
+    **dict.fromkeys(["BOOL", "U8", "I8", "F8_E4M3", "F8_E5M2", "F8_E8M0"], 1),
+    **dict.fromkeys(["F8_E4M3FNUZ", "F8_E5M2FNUZ"], 1),
+    **dict.fromkeys(["U16", "I16", "F16", "BF16"], 2),
+    **dict.fromkeys(["U32", "I32", "F32"], 4),
+    **dict.fromkeys(["U64", "I64", "F64", "C64"], 8),
+}
+MAX_SIZE = 1 << 48
+MAX_DIMENSIONS = 64
+
+_CHECKSUM = re.compile("[0-9a-f]{32}")
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Elements `start` to `stop` of a flattened tensor. With no file, only the hash is stored."""
+
+    file: str | None
+    key: str
+    start: int
+    stop: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class TensorRecord:
+    """A logical tensor, which its pieces tile in order. Tied tensors list the same pieces."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+
+    @property
+    def elements(self) -> int:
+        return self.pieces[-1].stop if self.pieces else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * ITEM_SIZES[self.dtype]
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    """The checksum is of the file's header. Those of the pieces cover the rest."""
+
+    size: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """One checkpoint. `state` and `run` are strict JSON that the layers above own."""
+
+    step: int
+    files: dict[str, FileRecord]
+    tensors: dict[str, TensorRecord]
+    state: dict[str, Any]
+    run: dict[str, Any]
+
+
+def encode(manifest: Manifest) -> bytes:
+    content = {
+        "step": manifest.step,
+        "files": {name: vars(record) for name, record in manifest.files.items()},
+        "tensors": {
+            name: {
+                "dtype": record.dtype,
+                "shape": list(record.shape),
+                "pieces": [vars(p) for p in sorted(record.pieces, key=lambda p: (p.start, p.stop))],
+            }
+            for name, record in manifest.tensors.items()
+        },
+        "state": manifest.state,
+        "run": manifest.run,
+    }
+    # Committing what the reader refuses would let retention delete the last good checkpoint.
+    _parse(content)
+    return document.dump(content, MANIFEST)
+
+
+def decode(data: bytes, where: str) -> Manifest:
+    """Raises Invalid, or StorageError for a newer format."""
+    return _parse(document.load(data, where))
+
+
+def _parse(content: dict[str, Any]) -> Manifest:
+    files = {name: _file(name, record) for name, record in _field(content, "files", dict).items()}
+    tensors = {}
+    for name, record in _field(content, "tensors", dict).items():
+        try:
+            tensors[name] = _tensor(record, files)
+        except Invalid as error:
+            raise Invalid(f"in tensor {name!r:.200}, {error}") from None
+    state, run = _field(content, "state", dict), _field(content, "run", dict)
+    return Manifest(_count(content, "step"), files, tensors, state, run)
+
+
+def _file(name: str, record: Any) -> FileRecord:
+    if not is_plain_name(name) or name == MANIFEST:
+        raise Invalid(f"it names {name!r:.200}, which is not a data file of its own folder")
+    return FileRecord(_count(record, "size"), _checksum(record))
+
+
+def _tensor(record: Any, files: dict[str, FileRecord]) -> TensorRecord:
+    dtype, shape = _field(record, "dtype", str), _field(record, "shape", list)
+    if dtype not in ITEM_SIZES:
+        raise Invalid(f"the type {dtype!r:.40} is unknown")
+    elements = _elements(shape)
+    pieces = []
+    reached = 0
+    for item in _field(record, "pieces", list):
+        start, stop = _count(item, "start"), _count(item, "stop")
+        if start != reached or stop < start:
+            raise Invalid("the pieces overlap or leave a gap")
+        reached = stop
+        file = item.get("file", "")
+        if file is not None:
+            if not isinstance(file, str) or file not in files:
+                raise Invalid(f"a piece is in {file!r:.200}, which is not among its files")
+            if (stop - start) * ITEM_SIZES[dtype] > files[file].size:
+                raise Invalid(f"a piece is larger than {file}")
+        pieces.append(Piece(file, _field(item, "key", str), start, stop, _checksum(item)))
+    if reached != elements:
+        raise Invalid(f"the pieces hold {reached} elements and the shape has {elements}")
+    if len(pieces) > 1:
+        # Otherwise one small blob, listed many times, could stand for a tensor of any size.
+        stored = [(p.file, p.key) for p in pieces if p.file and p.stop > p.start]
+        if len(set(stored)) < len(stored):
+            raise Invalid("a piece is listed twice")
+    return TensorRecord(dtype, tuple(shape), tuple(pieces))
+
+
+def _elements(shape: list[Any]) -> int:
+    if len(shape) > MAX_DIMENSIONS:
+        raise Invalid(f"the shape has {len(shape)} dimensions")
+    extent = 1
+    for size in shape:
+        if type(size) is not int or size < 0:
+            raise Invalid("the shape is not a list of sizes")
+        extent *= size or 1
+        if extent > MAX_SIZE:
+            raise Invalid("the shape is absurdly large")
+    return 0 if 0 in shape else extent
+
+
+def _field(record: Any, key: str, kind: type) -> Any:
+    value = record.get(key) if isinstance(record, dict) else None
+    if not isinstance(value, kind) or isinstance(value, bool):
+        raise Invalid(f"{key!r} is missing or has the wrong type")
+    return value
+
+
+def _count(record: Any, key: str) -> int:
+    value = _field(record, key, int)
+    if not 0 <= value <= MAX_SIZE:
+        raise Invalid(f"{key!r} is negative or absurdly large")
+    return value
+
+
+def _checksum(record: Any) -> str:
+    value = _field(record, "checksum", str)
+    if not _CHECKSUM.fullmatch(value):
+        raise Invalid("a checksum is not 32 hexadecimal digits")
+    return value

@@ -1,0 +1,153 @@
+"""What a run folder needs from storage. Paths are relative to the folder; failures are OSError."""
+
+import contextlib
+import errno
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from surefoot.errors import StorageError
+from surefoot.folder.disk import Bytes
+from surefoot.folder.document import MAX_BYTES, Invalid
+
+CHUNK_BYTES = 4 << 20
+
+# A file's bytes, which can be produced again when an upload is retried.
+Content = Callable[[], Iterable[Bytes]]
+
+MISSING = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+
+
+class Source(ABC):
+    """An open file, read at any offset."""
+
+    size: int
+
+    @abstractmethod
+    def read_into(self, offset: int, out: memoryview) -> None:
+        """Fill `out`, or raise Invalid if the file ends first."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def read(self, offset: int, size: int) -> bytes:
+        out = bytearray(size)
+        self.read_into(offset, memoryview(out))
+        return bytes(out)
+
+    def chunks(self) -> Iterator[bytes]:
+        for offset in range(0, self.size, CHUNK_BYTES):
+            yield self.read(offset, min(CHUNK_BYTES, self.size - offset))
+
+    def __enter__(self) -> "Source":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+class Store(ABC):
+    """A folder on a file system or in an object store. Every change is durable on return."""
+
+    root: str
+    local_path: Path | None = None
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}" if name else self.root
+
+    def read(self, name: str) -> bytes:
+        """A whole JSON file."""
+        with self.open(name) as source:
+            if source.size > MAX_BYTES:
+                raise Invalid(f"it has {source.size:,} bytes, which is absurdly many")
+            return source.read(0, source.size)
+
+    def put(self, name: str, data: bytes) -> None:
+        self.replace(name, lambda: [data], len(data))
+
+    @abstractmethod
+    def open(self, name: str) -> Source: ...
+
+    @abstractmethod
+    def names(self, folder: str = "") -> list[str]:
+        """A folder's entries, or none if it does not exist."""
+
+    @abstractmethod
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The size of each file directly in a folder."""
+
+    @abstractmethod
+    def replace(self, name: str, content: Content, size: int) -> None:
+        """Write a file so that a reader sees the old bytes or the new, never a part."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Delete a file or a tree, if it exists."""
+
+    @abstractmethod
+    def move(self, source: str, target: str) -> None: ...
+
+    @abstractmethod
+    def steps(self) -> list[int]:
+        """The committed steps, ascending, damaged ones included."""
+
+    @abstractmethod
+    def begin(self, step: int, token: str) -> str:
+        """Make the folder in which a step's files are written, hidden from `steps`."""
+
+    @abstractmethod
+    def add(self, name: str, content: Content, size: int) -> None:
+        """Write a file into a folder from `begin`."""
+
+    @abstractmethod
+    def share(self, source: str, target: str) -> None:
+        """Put a stored file into a folder from `begin`, as cheaply as the storage allows."""
+
+    @abstractmethod
+    def commit(self, step: int, staging: str, manifest: bytes) -> None: ...
+
+    @abstractmethod
+    def abort(self, step: int, staging: str) -> None: ...
+
+    @abstractmethod
+    def retire(self, step: int, to: str | None) -> None:
+        """Move a step away, or delete it, so that a kill leaves it whole or absent."""
+
+    @abstractmethod
+    def sweep(self) -> None:
+        """Clear what killed jobs left. Only the holder of the lock may call this."""
+
+
+@contextlib.contextmanager
+def explained(action: str, where: str) -> Iterator[None]:
+    """Turn an OSError into a StorageError that says what failed and what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise failure(action, where, error) from error
+
+
+def failure(action: str, where: str, error: OSError) -> StorageError:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        fix = "The disk or quota is full: free some space or keep fewer checkpoints"
+    elif isinstance(error, PermissionError) or error.errno == errno.EROFS:
+        fix = "Check the permissions or credentials"
+    else:
+        fix = "Check the storage"
+    cause = (error.strerror or str(error)).rstrip(".")
+    return StorageError(
+        f"Could not {action} {where}: {cause}. {fix}, then run the same command again. "
+        "Checkpoints saved earlier are not affected."
+    )
+
+
+def open_store(location: str) -> Store:
+    if "://" in location and not location.startswith("file://"):
+        from surefoot.folder.remote import RemoteStore
+
+        return RemoteStore(location)
+    from surefoot.folder.local import LocalStore
+
+    # Absolute, because the program may change its working directory while it trains.
+    return LocalStore(os.path.abspath(os.path.expanduser(location.removeprefix("file://"))))

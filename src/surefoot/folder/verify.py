@@ -1,0 +1,71 @@
+"""Check every checksum in a run folder, changing nothing."""
+
+from dataclasses import dataclass, field
+
+from surefoot.errors import Damage
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.layout import CHECKPOINTS, INFO
+from surefoot.folder.stages import Location, read_stages, stage_location, started
+
+
+@dataclass
+class Verdict:
+    """Paths, those in `Damage.file` too, are relative to the folder that was checked."""
+
+    sound: list[str] = field(default_factory=list)
+    size: int = 0  # bytes in the sound checkpoints
+    damage: list[Damage] = field(default_factory=list)
+
+
+def verify(location: Location) -> Verdict:
+    """Name every damaged file of a run, or of each run in a folder of several."""
+    verdict = Verdict()
+    try:
+        staged = read_stages(location)
+    except Damage as damage:
+        return Verdict(damage=[damage])
+    if staged is None:
+        folder = RunFolder(location)
+        folder.require_run()
+        _verify_run(folder, "", verdict)
+    else:
+        for name in staged["stages"]:
+            folder = RunFolder(stage_location(location, name))
+            if started(folder):
+                _verify_run(folder, f"{name}/", verdict)
+    return verdict
+
+
+def _verify_run(folder: RunFolder, prefix: str, verdict: Verdict) -> None:
+    found = []
+    steps = folder.steps()
+    try:
+        if folder.read_info() is None and steps:
+            found.append(Damage(f"{folder.store.path(INFO)} is missing.", INFO))
+    except Damage as damage:
+        found.append(damage)
+    if not steps and any(aside.reason == "damaged" for aside in folder.aside()):
+        message = f"{folder.location} has no sound checkpoint: all were set aside as damaged."
+        found.append(Damage(message, CHECKPOINTS))
+    for step in steps:
+        size, damages = _verify_step(folder, step)
+        if not damages:
+            verdict.sound.append(prefix + folder.step_path(step)[len(folder.store.root) + 1 :])
+            verdict.size += size
+        elif step in folder.steps():  # otherwise a live run has just deleted it
+            found += damages
+    verdict.damage += [Damage(str(damage), prefix + damage.file) for damage in found]
+
+
+def _verify_step(folder: RunFolder, step: int) -> tuple[int, list[Damage]]:
+    try:
+        manifest = folder.manifest(step)
+    except Damage as damage:
+        return 0, [damage]
+    damages = []
+    for file in manifest.files:
+        try:
+            folder.verify(manifest, [file])
+        except Damage as damage:
+            damages.append(damage)
+    return sum(record.size for record in manifest.files.values()), damages
