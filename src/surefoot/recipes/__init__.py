@@ -4,7 +4,8 @@ A recipe is a folder of three modules, each loaded only when it is needed:
 
 - `settings.py` has `Settings`, a subclass of `CommonSettings`. It does not import torch.
 - `train.py` has `train(job: Job[Settings]) -> Outcome`.
-- `predict.py` has `predict(folder: str, data: Path) -> Iterator[dict]`.
+- `predict.py` has `predict(folder: str, data: Path) -> Iterator[dict]`. If it also has a
+  `Section` named `Options`, `predict` gets the command's `key=value` words as a third argument.
 """
 
 from importlib import import_module

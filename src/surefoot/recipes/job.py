@@ -11,20 +11,32 @@ def predict(folder: str, data: Path) -> Iterator[dict]:
     settings, extra = trained(folder, Settings)
 """
 
+import contextlib
 import os
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import xxhash
 
 from surefoot.errors import SurefootError
+from surefoot.folder import layout, ownership
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.stages import stage_location, write_stages
+from surefoot.folder.status import status
+from surefoot.folder.store import explained
+from surefoot.recipes.files import digest
 from surefoot.recipes.settings import CommonSettings
+
+if TYPE_CHECKING:
+    from surefoot.group import Group
 
 S = TypeVar("S", bound=CommonSettings)
 
+_SEAL_BYTES = 32
 _TRAINER_SETTINGS = (
     *("seed", "batch_size", "micro_batch_size", "eval_batch_size", "eval_every", "patience"),
     *("scheduler", "clip_norm", "clip_norm_type", "precision", "activation_checkpointing"),
@@ -62,14 +74,47 @@ class Job(Generic[S]):
 
     def folder(self, stage: str | None = None) -> str:
         """The run folder, or that of one stage."""
-        return self.out if stage is None else f"{self.out.rstrip('/')}/{stage}"
+        return self.out if stage is None else stage_location(self.out, stage)
 
     def declare_stages(self, names: Sequence[str], extra: Mapping[str, Any] | None = None) -> None:
-        """Make the folder one of several runs. Call it before the first stage trains."""
-        from surefoot.folder.stages import write_stages
+        """Make the folder one of several runs. Every process calls it, before the first stage."""
 
-        if is_first_process():
+        def declare() -> None:
+            if self.fresh:
+                _clear_stages(self.out)
             write_stages(self.out, list(names), self._extra(extra))
+
+        self._group.first(declare)
+
+    def cached(self, name: str, key: str, compute: Callable[[], bytes]) -> bytes:
+        """The bytes kept in the folder under this name and key, or else `compute()`, now kept.
+
+        Every process calls it and all compute or none does, so `compute` may be collective.
+        """
+        store, file = RunFolder(self.out).store, f"cache/{name}"
+
+        def seal(content: bytes) -> bytes:
+            return xxhash.xxh3_128_digest(key.encode()) + xxhash.xxh3_128_digest(content)
+
+        def read() -> bytes | None:
+            with explained("read", store.path(file)), contextlib.suppress(FileNotFoundError):
+                stored = store.read(file)
+                content = stored[_SEAL_BYTES:]
+                if stored[:_SEAL_BYTES] == seal(content):
+                    return content
+            return None
+
+        if (found := self._group.first(read)) is not None:
+            return found
+        computed = compute()
+        self._group.first(lambda: self.write(file, seal(computed) + computed))
+        return computed
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Put a file into the folder, atomically. Recipes return theirs in `Outcome.files`."""
+        store = RunFolder(self.out).store
+        with explained("write", store.path(name)):
+            store.put(name, content.encode() if isinstance(content, str) else content)
 
     def trainer_options(
         self,
@@ -107,33 +152,26 @@ class Job(Generic[S]):
         settings = self.settings
         return {"steps": settings.steps, "epochs": settings.epochs, "workers": settings.workers}
 
+    @cached_property
+    def _group(self) -> "Group":
+        from surefoot.group import join
+
+        return join()
+
     def _extra(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
         return {
             **(extra or {}),
             "recipe": self.recipe,
-            "settings": self.settings.model_dump(mode="json"),
+            "settings": self.settings.as_json(),
+            "given": sorted(self.settings.model_fields_set),
             "data_path": str(self.data.resolve()) if self.data else None,
         }
 
 
 def trained(folder: str, kind: type[S]) -> tuple[S, dict[str, Any]]:
     """The settings that a run was trained with, and the `extra` that its recipe stored."""
-    from surefoot.folder.status import status
-
     extra = status(folder)["extra"]
     return kind.model_validate(extra["settings"]), extra
-
-
-def digest(files: Iterable[Path]) -> str:
-    """A hash of the files' bytes, in the order given. Their names and places do not count."""
-    whole = xxhash.xxh3_128()
-    for path in files:
-        one = xxhash.xxh3_128()
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                one.update(block)
-        whole.update(one.digest())
-    return whole.hexdigest()
 
 
 def is_first_process() -> bool:
@@ -144,3 +182,18 @@ def _files_at(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     return sorted(each for each in path.iterdir() if each.is_file() and each.name[0] != ".")
+
+
+def _clear_stages(out: str) -> None:
+    """Move all old stages aside at once: one by one, a kill would leave the later ones in use."""
+    store = RunFolder(out).store
+    with explained("clear", out):
+        names = store.names()
+        if layout.STAGES not in names and not ownership.holds_run(store, names):
+            return
+        for location in [out, *(stage_location(out, name) for name in names if name[0] != ".")]:
+            folder = RunFolder(location)
+            if (folder.local_path is None or folder.local_path.is_dir()) and folder.is_live():
+                raise SurefootError(f"Another job is training in {location}. Stop it first.")
+        ownership.finish_moving(store)
+        ownership.start_over(store)

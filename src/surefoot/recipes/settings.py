@@ -5,6 +5,7 @@ and `epochs` needs one). The docstring under a field is its line in `--help`; an
 keeps the line written here. A nested group of settings subclasses `Section`.
 """
 
+import json
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -134,9 +135,14 @@ class CommonSettings(Section):
             raise ValueError(f"Give the learning rate as lr={self.optimizer['lr']}.")
         return self
 
+    def as_json(self) -> dict[str, Any]:
+        """Strict JSON, which `model_validate` reads back."""
+        # model_dump(mode="json") would leave an infinite float as it is.
+        return json.loads(self.model_dump_json())
+
     def config(self) -> dict[str, Any]:
         """The settings that decide the result. A resume with other values is refused."""
-        config = self.model_dump(mode="json", exclude=set(self.MAY_CHANGE))
+        config = {key: value for key, value in self.as_json().items() if key not in self.MAY_CHANGE}
         if config.get("scheduler"):
             # A run is extended by giving its schedule a new total.
             config["scheduler"].pop("total", None)

@@ -1,0 +1,59 @@
+"""What commands print and write. All of it is plain text: nothing is read as markup."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from surefoot.errors import StorageError, SurefootError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that a terminal would obey."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:.1f} TB"
+
+
+@contextlib.contextmanager
+def replacing(location: str) -> Iterator[IO[bytes]]:
+    """A file that appears at its path whole, or not at all."""
+    if "://" in location:
+        raise SurefootError(f"Cannot write to the URL {location}. Give a path.")
+    try:
+        with _local(Path(location)) as file:
+            yield file
+    except OSError as error:
+        raise StorageError(f"Could not write {location}: {error}") from error
+
+
+@contextlib.contextmanager
+def _local(path: Path) -> Iterator[IO[bytes]]:
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        # Renaming over a link, a pipe or /dev/stdout would replace it instead of writing to it.
+        with path.open("wb") as file:
+            yield file
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)

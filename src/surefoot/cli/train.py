@@ -1,0 +1,111 @@
+"""Train a recipe. Run the same command again to resume.
+
+Settings come from the recipe's defaults, then from the run being resumed, then from --config,
+then from key=value. `surefoot train RECIPE --help` lists them.
+"""
+
+import argparse
+import os
+
+from surefoot import recipes
+from surefoot.cli import output, paths
+from surefoot.errors import SurefootError, nearest
+
+_FLAGS = ("--out", "--data", "--config", "--nproc", "--fresh", "--help")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "surefoot train RECIPE --out DIR [--data PATH] [--config FILE] [--nproc N] [--fresh] "
+        "[key=value ...]"
+    )
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.add_argument("--out", metavar="DIR", help="the run folder: a path or a URL")
+    parser.add_argument("--data", metavar="PATH", help="a file or folder to train on")
+    parser.add_argument("--config", metavar="FILE", help="settings in TOML, YAML or JSON")
+    parser.add_argument("--nproc", metavar="N", type=int, help="train on N processes")
+    parser.add_argument("--fresh", action="store_true", help="move an old run aside; start over")
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    rest = [word for word in argv if word not in ("-h", "--help")]
+    args, unknown = parser.parse_known_intermixed_args(rest)
+    args.assignments = list(args.words)
+    args.recipe = next((word for word in args.words if "=" not in word), None)
+    if len(rest) < len(argv):
+        parser.epilog = _settings_help(args.recipe) if args.recipe else _recipes_help()
+        parser.print_help()
+        parser.exit()
+    if args.recipe is None:
+        parser.error(f"Name a recipe: {', '.join(recipes.RECIPES)}.")
+    if unknown:
+        raise SurefootError(_unknown_flag(unknown[0], args.recipe))
+    if not args.out:
+        parser.error(f"Say where the run goes, such as --out runs/{args.recipe}.")
+    if args.nproc is not None and args.nproc < 1:
+        parser.error(f"--nproc must be at least 1, not {args.nproc}.")
+    args.assignments.remove(args.recipe)
+    return args
+
+
+def run(args: argparse.Namespace) -> int:
+    from surefoot.recipes.job import Job, is_first_process
+    from surefoot.recipes.resolve import resolve
+    from surefoot.recipes.sources import read_assignments, read_config
+    from surefoot.recipes.stored import stored_defaults
+
+    kind = recipes.load(args.recipe, "settings").Settings
+    out = os.path.expanduser(args.out)
+    # torchrun restarts with the same command line, and must then find what was saved.
+    fresh = args.fresh and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+    stored = None if fresh else stored_defaults(out, args.recipe, kind)
+    layers = [stored.settings] if stored else []
+    if args.config is not None:
+        layers.append(read_config(paths.existing(args.config, "--config")))
+    settings = resolve(kind, [*layers, read_assignments(args.assignments)])
+    data = None
+    if args.data is not None:
+        data = paths.existing(args.data, "--data")
+    elif stored and stored.data:
+        data = paths.existing(stored.data, "The run's --data")
+
+    if args.nproc not in (None, 1):
+        from surefoot.cli.launch import launch
+
+        return launch(args.nproc, _without_nproc(args))
+
+    job = Job(args.recipe, settings, data, out, fresh)
+    outcome = recipes.load(args.recipe, "train").train(job)
+    if is_first_process():
+        for name, content in outcome.files.items():
+            job.write(name, content)
+        print(output.printable(outcome.text))
+    return 0
+
+
+def _without_nproc(args: argparse.Namespace) -> list[str]:
+    argv = ["train", args.recipe]
+    for flag in ("out", "data", "config"):
+        if getattr(args, flag) is not None:
+            argv += [f"--{flag}", getattr(args, flag)]
+    return argv + ["--fresh"] * args.fresh + args.assignments
+
+
+def _unknown_flag(word: str, recipe: str) -> str:
+    flag, _, value = word.partition("=")
+    key = flag.lstrip("-").replace("-", "_")
+    if key.partition(".")[0] in recipes.load(recipe, "settings").Settings.model_fields:
+        return f"{key} is a setting, so it has no dashes: write {key}={value or 'VALUE'}."
+    return f"There is no option {flag}. {nearest(flag, _FLAGS)}"
+
+
+def _recipes_help() -> str:
+    return "recipes:\n" + "\n".join(f"  {name:<16}{what}" for name, what in recipes.RECIPES.items())
+
+
+def _settings_help(recipe: str) -> str:
+    from surefoot.recipes.listing import listing
+
+    return f"settings of {recipe}, with their defaults:\n" + listing(
+        recipes.load(recipe, "settings").Settings
+    )

@@ -1,0 +1,27 @@
+"""Check every checksum in a run folder. Exits with status 1, naming each file, on damage."""
+
+import argparse
+import os
+
+from surefoot.cli import output
+from surefoot.folder.verify import verify
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", help="a run folder: a path or a URL")
+
+
+def run(args: argparse.Namespace) -> int:
+    verdict = verify(os.path.expanduser(args.folder))
+    for damage in verdict.damage:
+        print(output.printable(str(damage)))
+    sound = (
+        f"{output.counted(len(verdict.sound), 'sound checkpoint')} ({output.size(verdict.size)})"
+    )
+    if not verdict.damage:
+        print(f"No damage: {sound}.")
+        return 0
+    print(f"Found {output.counted(len(verdict.damage), 'damaged file')} and {sound}.")
+    if verdict.sound:
+        print("A resume passes over damaged checkpoints, and goes on from the newest sound one.")
+    return 1

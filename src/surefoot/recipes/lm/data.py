@@ -1,0 +1,111 @@
+"""Text cut into samples of (tokens, targets)."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from surefoot import SurefootError
+from surefoot.recipes import files
+from surefoot.recipes.lm.settings import Settings
+from surefoot.recipes.lm.tokens import Tokenizer
+
+IGNORED = -100
+"""The target of a position that adds nothing to the loss."""
+
+
+class Windows:
+    """Consecutive stretches of a text. In training they shift and are masked anew each time."""
+
+    def __init__(
+        self, tokens: np.ndarray, tokenizer: Tokenizer, settings: Settings, *, training: bool
+    ) -> None:
+        self.tokens, self.tokenizer, self.training = tokens, tokenizer, training
+        self.mask_share = settings.mask_share
+        self.causal = settings.objective == "causal"
+        # A causal sample needs one more token, as the target of its last.
+        self._usable = len(tokens) - self.causal
+        self._length = min(settings.context - sum(map(len, tokenizer.frame)), self._usable)
+
+    def __len__(self) -> int:
+        return self._usable // self._length
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        # surefoot seeds the global generator for each step. Held-out masks must never change,
+        # whatever the step, the evaluation batch size or the number of processes.
+        random = np.random if self.training else np.random.RandomState(index)
+        start = index * self._length
+        if self.training:
+            start += random.randint(min(self._length, self._usable - self._length - start + 1))
+        window = self.tokens[start : start + self._length + self.causal].astype(np.int64)
+        if self.causal:
+            return torch.from_numpy(window[:-1]), torch.from_numpy(window[1:])
+
+        chosen = random.permutation(len(window))[: max(1, round(self.mask_share * len(window)))]
+        targets = np.full_like(window, IGNORED)
+        targets[chosen] = window[chosen]
+        # As in BERT: 80% are hidden, 10% are replaced at random and 10% are left.
+        fate = random.random_sample(len(chosen))
+        window[chosen[fate < 0.8]] = self.tokenizer.mask
+        replaced = chosen[fate >= 0.9]
+        window[replaced] = random.randint(self.tokenizer.size, size=len(replaced))
+        before, after = self.tokenizer.frame
+        return (
+            torch.tensor([*before, *window.tolist(), *after]),
+            torch.from_numpy(np.pad(targets, (len(before), len(after)), constant_values=IGNORED)),
+        )
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Windows
+    valid: Windows
+    test: Windows | None
+    digest: str
+
+
+def load(path: Path | None, tokenizer: Tokenizer, settings: Settings) -> Data:
+    """The user's text, or else Python's own documentation."""
+    if path is None:
+        corpus = _python_topics()
+    else:
+        corpus = files.read_corpus(
+            path, column=text_column(settings), skip_bad_rows=settings.skip_bad_rows
+        )
+
+    def windows(tokens: np.ndarray, split: str) -> Windows:
+        if len(tokens) < 2:
+            raise SurefootError(f"{path} is too short: it leaves no {split} text. Add more.")
+        return Windows(tokens, tokenizer, settings, training=split == "training")
+
+    train = tokenizer.encode(corpus.train)
+    if corpus.valid is None:
+        cut = len(train) - min(settings.valid_tokens, len(train) // 10)
+        train, valid = train[:cut], train[cut:]
+    else:
+        valid = tokenizer.encode(corpus.valid)
+    return Data(
+        windows(train, "training"),
+        windows(valid, "validation"),
+        None if corpus.test is None else windows(tokenizer.encode(corpus.test), "test"),
+        corpus.digest,
+    )
+
+
+def text_column(settings: Settings) -> files.Column:
+    names = ("prompt", "content", "document", "body", "sentence")
+    return files.Column("text", names, override=settings.text_column)
+
+
+def _python_topics() -> files.Corpus:
+    from pydoc_data.topics import topics
+
+    # Topics quote each other whole, which would put held-out text into training.
+    paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
+    text = "\n\n".join(paragraphs)
+    return files.Corpus(text, None, None, xxhash.xxh3_128_hexdigest(text.encode()))

@@ -1,0 +1,83 @@
+"""Text as token numbers: its UTF-8 bytes, or a Hugging Face tokenizer's pieces."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from surefoot import SurefootError
+
+_CHUNK_CHARACTERS = 100_000
+
+
+class Tokenizer(Protocol):
+    size: int
+    mask: int
+    """The token that hides another. Only a masked model's tokenizer has one."""
+    frame: tuple[list[int], list[int]]
+    """The special tokens that a masked model expects before and after its text."""
+    start: int
+    """The token that a causal model continues when it is given no text."""
+
+    def encode(self, text: str) -> np.ndarray: ...
+
+    def decode(self, tokens: Sequence[int]) -> str: ...
+
+
+class Bytes:
+    """One token for each byte. Nothing is learned from the data, so all peers of a swarm agree."""
+
+    size = 257
+    mask = 256
+    start = ord("\n")
+
+    def __init__(self) -> None:
+        self.frame: tuple[list[int], list[int]] = ([], [])
+
+    def encode(self, text: str) -> np.ndarray:
+        return np.frombuffer(text.encode(errors="replace"), dtype=np.uint8)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return bytes(ord("_") if each == self.mask else each for each in tokens).decode(
+            errors="replace"
+        )
+
+
+class Pieces:
+    """A Hugging Face tokenizer."""
+
+    def __init__(self, tokenizer: Any, *, masked: bool) -> None:
+        self._tokenizer = tokenizer
+        self.size = len(tokenizer)
+        starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, 0)
+        self.start: int = next(token for token in starts if token is not None)
+        self.mask: int = tokenizer.mask_token_id
+        self.frame: tuple[list[int], list[int]] = ([], [])
+        if masked:
+            if tokenizer.mask_token is None:
+                raise SurefootError(
+                    f"{tokenizer.name_or_path} has no mask token. Use objective=causal."
+                )
+            framed = tokenizer(tokenizer.mask_token)["input_ids"]
+            middle = framed.index(self.mask)
+            self.frame = (framed[:middle], framed[middle + 1 :])
+
+    def encode(self, text: str) -> np.ndarray:
+        parts = [
+            np.array(self._tokenizer.encode(chunk, add_special_tokens=False, verbose=False), "i4")
+            for chunk in _chunks(text)
+        ]
+        return np.concatenate(parts) if parts else np.empty(0, "i4")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(tokens))
+
+
+def _chunks(text: str) -> Iterator[str]:
+    """Pieces that end with a line: a tokenizer needs a hundred times its input's memory."""
+    start = 0
+    while start < len(text):
+        limit = start + _CHUNK_CHARACTERS
+        stop = limit if limit >= len(text) else text.rfind("\n", start, limit) + 1 or limit
+        yield text[start:stop]
+        start = stop
