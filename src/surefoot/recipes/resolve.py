@@ -53,9 +53,9 @@ def resolve(model: type[M], layers: Sequence[Layer]) -> M:
 def _typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
     """`value` with its bare words read and its keys checked."""
     kind = Kind.of(annotation)
-    if isinstance(value, Bare):
+    if isinstance(value, Bare) or (isinstance(value, str) and kind.choices):
         try:
-            value = kind.read(value)
+            value = kind.read(Bare(value))
         except ValueError as error:
             raise SurefootError(f"Cannot read {key}={value}{origin}: {error}") from None
     if isinstance(value, bool) and not kind.plain & {bool, Any} and value not in kind.choices:

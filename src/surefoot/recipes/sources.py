@@ -1,6 +1,7 @@
 """Reading settings from the command line and from files, before their types are known."""
 
 import json
+import re
 import tomllib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,6 +13,13 @@ import yaml
 from surefoot.errors import SurefootError
 
 MAX_CONFIG_BYTES = 1 << 20
+
+_STRAYS = {
+    "^```": "a Markdown fence: remove it",
+    "\u00a0": "a non-breaking space: use a plain one",
+    "[\u201c\u201d]": "curly quotes: use straight ones",
+    r"^ *\t+[\w.-]+:": "a tab before a key: YAML needs spaces",
+}
 
 
 class Bare(str):
@@ -71,10 +79,13 @@ def read_config(path: Path) -> Layer:
         raise SurefootError(f"--config {path} must be a file that ends in {', '.join(parsers)}.")
     if path.stat().st_size > MAX_CONFIG_BYTES:
         raise SurefootError(f"--config {path} is too large to be settings. Did you mean --data?")
+    text = read_text(path)
+    if not text.strip():
+        raise SurefootError(f"--config {path} is empty. Add settings to it, or leave it out.")
     try:
-        values = parser(read_text(path))
+        values = parser(text)
     except (ValueError, RecursionError) as error:
-        raise SurefootError(f"Cannot read the settings in {path}: {error}") from None
+        raise SurefootError(f"Cannot read the settings in {path}: {error}.{_hint(text)}") from None
     if not values:
         return Layer({})
     if not isinstance(values, dict):
@@ -88,10 +99,18 @@ def parse_yaml(text: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
-        tabs = "; YAML does not allow tabs here, so use spaces" if "\\t" in str(error) else ""
-        raise ValueError(f"{error.problem}{line}{tabs}") from None
+        raise ValueError(f"{error.problem}{line}") from None
     except yaml.YAMLError as error:
         raise ValueError(str(error)) from None
+
+
+def _hint(text: str) -> str:
+    """Names what an editor does not show, or what came along when the text was pasted."""
+    for pattern, what in _STRAYS.items():
+        if match := re.search(pattern, text, re.MULTILINE):
+            line = text.count("\n", 0, match.start()) + 1
+            return f" Line {line} has {what}."
+    return ""
 
 
 def _json(text: str) -> Any:

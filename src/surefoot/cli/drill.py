@@ -1,0 +1,86 @@
+"""Run a command straight, then under random kills, and compare the bits that it ends on.
+
+Write {} where the command takes its run folder:
+
+    surefoot drill -- python train.py --out {}
+
+Exits with status 0 if the bits agree. Otherwise it exits with 1, and names the first step and
+the first tensor that differ, with the likely cause.
+"""
+
+import argparse
+import random
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from surefoot.cli import output
+from surefoot.drill.drill import PLACEHOLDER, Drill
+from surefoot.errors import SurefootError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "surefoot drill [--kills N] [--seed N] [--save-every N] [--dir DIR] -- COMMAND ..."
+    )
+    parser.add_argument("--kills", metavar="N", type=int, default=3, help="how many (default: 3)")
+    parser.add_argument("--seed", metavar="N", type=int, help="decides the steps of the kills")
+    parser.add_argument(
+        "--save-every", metavar="N", type=int, help="steps between saves (default: an eighth)"
+    )
+    parser.add_argument("--dir", help="a new folder to work in, which is kept afterwards")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    if args.command[:1] == ["--"]:
+        del args.command[0]
+    if not any(PLACEHOLDER in word for word in args.command):
+        parser.error(f"Give a command, with {PLACEHOLDER} where it takes its run folder.")
+    if args.kills < 1 or (args.save_every is not None and args.save_every < 1):
+        parser.error("--kills and --save-every must be at least 1.")
+    return args
+
+
+def run(args: argparse.Namespace) -> int:
+    # The command has a session of its own, and would outlive a drill that died of a signal.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    seed = random.randrange(10_000) if args.seed is None else args.seed
+    work = _work_folder(args.dir)
+    _say(f"Drilling in {work} with --seed {seed}.")
+    keep = args.dir is not None
+    try:
+        passed = Drill(args.command, work, seed=seed, say=_say).run(args.kills, args.save_every)
+        keep |= not passed
+        return 0 if passed else 1
+    except SurefootError as error:
+        keep |= error.exit_status == 1
+        raise
+    finally:
+        if keep:
+            _say(f"The runs and their output are in {work}.")
+        else:
+            shutil.rmtree(work, ignore_errors=True)
+
+
+def _work_folder(name: str | None) -> Path:
+    if name is None:
+        return Path(tempfile.mkdtemp(prefix="surefoot-drill-"))
+    if "://" in name:
+        raise SurefootError(f"--dir {name} is a URL. A drill needs a local folder.")
+    path = Path(name).expanduser().absolute()
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise SurefootError(f"--dir {name} is not empty. Choose a new folder.")
+    except OSError as error:
+        raise SurefootError(f"Cannot use --dir {name}: {error.strerror}.") from None
+    return path
+
+
+def _say(text: str) -> None:
+    print(output.printable(text), flush=True)

@@ -1,0 +1,77 @@
+"""Words for a failed drill: the first step and tensor that differ, and the likely cause."""
+
+from pathlib import Path
+
+from surefoot.drill import runs
+from surefoot.drill.compare import Parting, differences, first_parting, log_partings
+from surefoot.folder.manifest import Manifest
+
+
+def ending_differs(one: Path, other: Path) -> bool:
+    left, right = runs.newest(one), runs.newest(other)
+    if left is None or right is None:
+        return True
+    return left.step != right.step or bool(differences(left, right))
+
+
+def diagnose(straight: Path, again: Path, killed: Path) -> list[str]:
+    """`again` is a second uninterrupted run, with a checkpoint wherever `killed` has one."""
+    final = runs.newest(straight)
+    assert final is not None
+    if runs.newest(killed) is None or runs.newest(again) is None:
+        return ["This run was made by the uninterrupted command, and not by a later one."]
+    repeats = not ending_differs(straight, again)
+    parting = first_parting(again, killed)
+    # What differs between two equal runs, such as a logged time, says nothing about the kills.
+    noise = {each.key for each in log_partings(straight, again)} if repeats else set()
+    logs = log_partings(again, killed, noise)
+    logged = next((each for each in logs if each.key == "loss" or repeats), None)
+
+    lines, step = [], final.step if parting is None else parting.step
+    if logged is not None and logged.step <= step:
+        step, (expected, found) = logged.step, logged.values
+        lines.append(f"First step that differs: {step} ({logged.key} is {found}, not {expected}).")
+    elif parting is not None:
+        lines.append(f"First step that differs: {_window(parting)}.")
+    else:
+        lines.append(f"The runs do not end alike; the first ended at step {final.step}.")
+    if parting is not None:
+        more = f", and {len(parting.names) - 1} more" if len(parting.names) > 1 else ""
+        kind = "tensor" if parting.names[0] in final.tensors else "value"
+        where = f"in the checkpoint of step {parting.step}"
+        lines.append(f"First {kind} that differs: {parting.names[0]}{more}, {where}.")
+    return [*lines, f"Likely cause: {_cause(step, repeats, killed, final)}"]
+
+
+def _window(parting: Parting) -> str:
+    if parting.agreed is None or parting.agreed + 1 == parting.step:
+        return str(parting.step)
+    return f"between {parting.agreed + 1} and {parting.step} (--save-every 1 finds which)"
+
+
+def _cause(step: int, repeats: bool, killed: Path, final: Manifest) -> str:
+    if step == 0:
+        return (
+            "this run begins after the first, from weights that are not seeded. Give it seed=, "
+            "and call torch.manual_seed before its model is built."
+        )
+    if not repeats:
+        return (
+            "not the kills, as two uninterrupted runs differ too. Look for data, or a copy of the "
+            "initial weights, made before the run without a seed and not in state=; a generator "
+            "of your own; the clock; the order of a set; or, on a GPU, use deterministic=True."
+        )
+    resumes = [event for event in runs.events(killed, "resume") if event["step"] < step]
+    if resumes and resumes[-1].get("level", 1) > 1:
+        reasons = "; ".join(resumes[-1].get("reasons", ()))
+        return f"the resume from step {resumes[-1]['step']} could not keep the bits: {reasons}."
+    since = f"the resume from step {resumes[-1]['step']}" if resumes else "a resume"
+    return (
+        f"state that is not registered, and so was lost in {since}: a moving average (EMA), a "
+        "counter, a scheduler, a generator or a cache. Add it to state=, which now holds: "
+        f"{', '.join(_entries(final))}."
+    )
+
+
+def _entries(manifest: Manifest) -> list[str]:
+    return [name for name in manifest.state if not name.startswith("_")]
