@@ -1,0 +1,1 @@
+"""Pre-training of an encoder-decoder on SMILES strings, after SMI-TED."""

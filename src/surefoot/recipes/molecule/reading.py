@@ -1,0 +1,56 @@
+"""Molecules from users' files, checked and made canonical by RDKit."""
+
+import re
+from functools import cache
+from typing import Any
+
+from surefoot.errors import need
+from surefoot.recipes import files
+from surefoot.recipes.molecule.tokens import tokenize
+
+# RDKit writes a molecule by recursion, and a far longer chain would overflow its stack.
+_MAX_CHARACTERS = 5000
+_EXTENSION = re.compile(r"\s+\|.*\|$")  # CXSMILES: coordinates and labels, not structure
+
+
+def columns(smiles_column: str | int | None) -> list[files.Column]:
+    usual = ("canonical_smiles", "isomeric_smiles", "smile", "smi", "mol", "molecule", "structure")
+    return [
+        files.Column("smiles", usual, override=smiles_column),
+        files.Column("name", ("id", "mol_id", "title"), required=False),
+    ]
+
+
+def check(row: files.Row, *, canonical: bool) -> str | None:
+    """Gives a row its `molecule`, the text that the model sees, or says what is wrong with it."""
+    smiles = _EXTENSION.sub("", row["smiles"].strip())
+    try:
+        rewritten = canonical_form(smiles)
+        tokenize(rewritten)
+    except ValueError as error:
+        return f"invalid molecule: {error}"
+    row.values["molecule"] = rewritten if canonical else smiles
+    return None
+
+
+def canonical_form(smiles: str) -> str:
+    """RDKit's spelling of a molecule. Raises ValueError, with the reason, if it is none."""
+    if not 0 < len(smiles) <= _MAX_CHARACTERS:
+        raise ValueError(f"it has {len(smiles):,} characters, not 1 to {_MAX_CHARACTERS:,}")
+    # First, because RDKit stops at a space or a foreign character and accepts what came before.
+    tokenize(smiles)
+    chem, base = _rdkit()
+    with base.BlockLogs():
+        molecule = chem.MolFromSmiles(smiles)
+        if molecule is not None:
+            return chem.MolToSmiles(molecule)
+        unchecked = chem.MolFromSmiles(smiles, sanitize=False)
+        problems = [] if unchecked is None else chem.DetectChemistryProblems(unchecked)
+    raise ValueError(
+        problems[0].Message() if problems else "RDKit cannot parse it; check its rings and brackets"
+    )
+
+
+@cache
+def _rdkit() -> tuple[Any, Any]:
+    return need("rdkit.Chem", "molecule"), need("rdkit.rdBase", "molecule")

@@ -1,0 +1,124 @@
+"""Pre-train the encoder-decoder, and score its best checkpoint on the test split."""
+
+import json
+import logging
+import math
+from functools import partial
+
+import surefoot
+from surefoot.recipes import files
+from surefoot.recipes.job import Job, Outcome
+from surefoot.recipes.molecule import losses, reading
+from surefoot.recipes.molecule.data import Molecules, collate, report_what_is_cut
+from surefoot.recipes.molecule.model import EncoderDecoder
+from surefoot.recipes.molecule.settings import Settings
+from surefoot.recipes.molecule.tokens import Vocabulary
+
+logger = logging.getLogger("surefoot")
+
+_EXAMPLE = """
+CC(=O)Oc1ccccc1C(=O)O aspirin
+Cn1cnc2c1c(=O)n(C)c(=O)n2C caffeine
+"""
+
+
+def train(job: Job[Settings]) -> Outcome:
+    settings = job.settings
+    path = job.need_data(
+        "a .smi file with a molecule a line, a table with a smiles column, "
+        "or a folder with train, valid and test files",
+        example=_EXAMPLE,
+    )
+    splits = files.read_splits(
+        path,
+        reading.columns(settings.smiles_column),
+        seed=settings.seed,
+        check=partial(reading.check, canonical=settings.canonical),
+        skip_bad_rows=settings.skip_bad_rows,
+    )
+    vocabulary = Vocabulary.of(row["molecule"] for row in splits.train)
+    report_what_is_cut(splits.rows, vocabulary, settings.max_tokens, where=str(path))
+    _report_repeats(splits)
+    molecules = Molecules(splits.train, vocabulary, settings, training=True)
+    valid = Molecules(splits.valid, vocabulary, settings, training=False)
+    test = Molecules(splits.test, vocabulary, settings, training=False)
+
+    options = job.trainer_options(
+        data=splits.digest, extra={"vocabulary": vocabulary.tokens}, best="min:loss"
+    )
+    if all(tracker["name"] != "csv" for tracker in settings.trackers):
+        options["trackers"] = (*settings.trackers, {"name": "csv"})
+    trainer = surefoot.Trainer(
+        job.folder(),
+        lambda: EncoderDecoder(settings, len(vocabulary)),
+        partial(losses.validation_loss, mask_share=settings.mask_share),
+        phases=phases(settings, math.ceil(len(molecules) / settings.batch_size)),
+        **options,
+    )
+    lengths = [len(molecules.encode(index)) for index in range(len(molecules))]
+    trainer.fit(molecules, valid, collate_fn=collate, lengths=lengths, **job.fit_options())
+
+    which = "best" if settings.keep_best else "last"
+    results = {
+        split: {**trainer.evaluate(data, which=which), "molecules": len(data)}
+        for split, data in (("valid", valid), ("test", test))
+    }
+    lines = [_summary(split, scores, which) for split, scores in results.items()]
+    return Outcome("\n".join(lines), files={"results.json": json.dumps(results, indent=2)})
+
+
+def phases(settings: Settings, epoch_steps: int) -> list[surefoot.Phase]:
+    """Each phase has an optimizer of its own, so a frozen part is not even decayed."""
+    if settings.mode == "direct":
+        loss = partial(losses.direct_loss, mask_share=settings.mask_share)
+        return [surefoot.Phase("direct", loss)]
+
+    # At least one step each, however small the data or the share.
+    encoder_steps = max(1, min(round((1 - settings.decoder_share) * epoch_steps), epoch_steps - 1))
+    if settings.steps and settings.steps <= encoder_steps:
+        logger.warning(
+            f"steps={settings.steps} ends before the decoder's turn, which starts at step "
+            f"{encoder_steps + 1}: reconstructions will be noise. Train longer, or set mode=direct."
+        )
+
+    def encoder_turn(info: surefoot.Info) -> bool:
+        if epoch_steps == 1:
+            return info.epoch % 2 == 0
+        return round(info.epoch_progress * epoch_steps) < encoder_steps
+
+    return [
+        surefoot.Phase(
+            "encoder",
+            losses.encoder_loss,
+            when=encoder_turn,
+            parameters=lambda model: model.encoder.parameters(),
+        ),
+        surefoot.Phase(
+            "decoder",
+            losses.decoder_loss,
+            parameters=lambda model: model.decoder.parameters(),
+            optimizer={**settings.optimizer, "lr": settings.decoder_lr},
+            eval_mode=lambda model: [model.encoder],
+        ),
+    ]
+
+
+def _report_repeats(splits: files.Splits) -> None:
+    seen = {row["molecule"] for row in splits.train}
+    held_out = splits.valid + splits.test
+    if repeats := [row for row in held_out if row["molecule"] in seen]:
+        logger.warning(
+            f"{len(repeats):,} of {len(held_out):,} held-out molecules are also trained on, "
+            f"which flatters the scores. The first is at {repeats[0].where}."
+        )
+
+
+def _summary(split: str, scores: dict[str, float], which: str) -> str:
+    # A handful of held-out molecules may have no chosen token.
+    masked = f"{scores['masked_accuracy']:.1%}" if "masked_accuracy" in scores else "not measured"
+    return (
+        f"{split:<6} masked-token accuracy {masked}  "
+        f"exact reconstruction {scores['exact_reconstruction']:.1%}, "
+        f"by token {scores['reconstruction_accuracy']:.1%}  "
+        f"({scores['molecules']:,} molecules, {which} checkpoint)"
+    )

@@ -1,0 +1,1 @@
+"""Speech recognition with CTC: a small Conformer from scratch, or a pretrained wav2vec2."""

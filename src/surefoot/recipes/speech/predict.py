@@ -1,0 +1,48 @@
+"""Transcribe new recordings."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import surefoot
+from surefoot.recipes.job import trained
+from surefoot.recipes.settings import Section
+from surefoot.recipes.speech.conformer import FromScratch
+from surefoot.recipes.speech.data import Family, Recordings, collate
+from surefoot.recipes.speech.lists import read_input
+from surefoot.recipes.speech.model import Recogniser
+from surefoot.recipes.speech.settings import Settings
+from surefoot.recipes.speech.text import Alphabet
+from surefoot.recipes.speech.wav2vec2 import Pretrained
+
+
+class Options(Section):
+    source_column: str | int | None = None
+    """The column of audio paths, by name or by position from 1."""
+    skip_bad_rows: bool = False
+    """Leave out recordings that cannot be read, instead of stopping."""
+    device: str = "cpu"
+    """cpu, cuda or mps."""
+
+
+def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
+    settings, extra = trained(folder, Settings)
+    utterances = read_input(
+        data, settings, source_column=options.source_column, skip_bad_rows=options.skip_bad_rows
+    )
+    family = _restore(settings, extra["family"])
+    model = Recogniser(family.encoder(), family.alphabet)
+    model.load_state_dict(surefoot.load_weights(folder, "best" if settings.keep_best else "last"))
+    model.to(options.device).eval()
+    recordings = Recordings(utterances, family)
+    # One at a time: a list may mix seconds with hours, and padding to the longest wastes memory.
+    for index, utterance in enumerate(utterances):
+        batch = collate([recordings[index]])
+        speech, lengths = (batch[key].to(options.device) for key in ("speech", "speech_lengths"))
+        (text,) = model.transcribe(speech, lengths)
+        yield {"key": utterance.key, "source": utterance.clip.path, "text": text}
+
+
+def _restore(settings: Settings, described: dict) -> Family:
+    if settings.model:
+        return Pretrained.restore(described)
+    return FromScratch(settings, described["rate"], Alphabet(described["symbols"]))

@@ -1,0 +1,155 @@
+"""A pretrained wav2vec2 from Hugging Face, on the raw waveform."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from surefoot.errors import SurefootError, need
+from surefoot.recipes.speech.text import Alphabet
+
+logger = logging.getLogger("surefoot")
+
+
+@dataclass
+class Pretrained:
+    """How to feed and build a wav2vec2. Without a `name` it is built with no weights loaded."""
+
+    config: Any
+    rate: int
+    normalise: bool
+    alphabet: Alphabet
+    name: str | None = None
+    new_head: bool = False
+
+    @classmethod
+    def fetch(cls, name: str, needed: Alphabet, *, lowercase: bool) -> "Pretrained":
+        """Keeps the model's own output layer if that can write every `needed` character."""
+        transformers = need("transformers", "speech")
+        try:
+            config = transformers.Wav2Vec2Config.get_config_dict(name)[0]
+            if config.get("model_type") != "wav2vec2" or config.get("add_adapter"):
+                raise ValueError("it is not a plain wav2vec2 model")
+            config = transformers.Wav2Vec2Config.from_dict(config)
+            preprocessor = _read_json(name, "preprocessor_config.json")
+            own = _own_alphabet(name, config, lowercase=lowercase)
+        except (OSError, ValueError) as error:
+            raise _cannot_load(name, error) from error
+
+        alphabet = own if own and set(needed.symbols) <= set(own.symbols) else needed
+        if own and alphabet is needed:
+            lacking = "".join(sorted(set(needed.symbols) - set(own.symbols)))
+            logger.warning("%s cannot write %r, so its output layer starts anew.", name, lacking)
+        # Each process would drop other layers, and then wait for gradients that never come.
+        config.layerdrop = 0.0
+        config.vocab_size = len(alphabet.symbols)
+        config.pad_token_id = alphabet.blank
+        rate = preprocessor.get("sampling_rate", 16000)
+        normalise = preprocessor.get("do_normalize", True)
+        return cls(config, rate, normalise, alphabet, name, new_head=alphabet is needed)
+
+    @classmethod
+    def restore(cls, described: dict) -> "Pretrained":
+        config = need("transformers", "speech").Wav2Vec2Config.from_dict(described["config"])
+        alphabet = Alphabet(described["symbols"], config.pad_token_id)
+        return cls(config, described["rate"], described["normalise"], alphabet)
+
+    def describe(self) -> dict:
+        return {
+            "rate": self.rate,
+            "symbols": self.alphabet.symbols,
+            "normalise": self.normalise,
+            "config": json.loads(self.config.to_json_string()),
+        }
+
+    @property
+    def eval_batch_size(self) -> int:
+        """The base models normalise over time, padding included, so they are scored unpadded."""
+        return 8 if self.config.feat_extract_norm == "layer" else 1
+
+    def prepare(self, wave: Tensor, *, training: bool) -> Tensor:
+        return F.layer_norm(wave, wave.shape, eps=1e-7) if self.normalise else wave
+
+    def frames(self, samples: int) -> int:
+        return int(_frames(self.config, torch.tensor(samples)))
+
+    def encoder(self) -> nn.Module:
+        kind = need("transformers", "speech").Wav2Vec2ForCTC
+        if self.name is None:
+            return Wav2Vec2(kind(self.config))
+        try:
+            network, report = kind.from_pretrained(
+                self.name,
+                config=self.config,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=self.new_head,
+                output_loading_info=True,
+            )
+        except (OSError, ValueError) as error:
+            raise _cannot_load(self.name, error) from error
+        if self.new_head:
+            network.lm_head.reset_parameters()
+        if "wav2vec2.masked_spec_embed" in report["missing_keys"]:
+            # wav2vec2-base-960h lacks it, and loading leaves whatever was in that memory.
+            nn.init.uniform_(network.wav2vec2.masked_spec_embed)
+        return Wav2Vec2(network.train())
+
+
+class Wav2Vec2(nn.Module):
+    """The network with its convolutions frozen. It masks its own features while training."""
+
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        network.freeze_feature_encoder()
+        self.network = network
+        # The network raises on input with fewer frames than one of its time masks.
+        config = network.config
+        self.min_samples = max(1, config.mask_time_length)
+        for kernel, stride in zip(config.conv_kernel[::-1], config.conv_stride[::-1], strict=True):
+            self.min_samples = (self.min_samples - 1) * stride + kernel
+
+    def forward(self, wave: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        config = self.network.config
+        wave = F.pad(wave, (0, max(0, self.min_samples - wave.shape[1])))
+        real = None
+        if config.feat_extract_norm == "layer":  # the others were pretrained without a mask
+            positions = torch.arange(wave.shape[1], device=wave.device)
+            real = (positions < lengths.clamp(min=self.min_samples)[:, None]).long()
+        return self.network(wave, attention_mask=real).logits, _frames(config, lengths)
+
+
+def _frames(config: Any, samples: Tensor) -> Tensor:
+    for kernel, stride in zip(config.conv_kernel, config.conv_stride, strict=True):
+        samples = (samples - kernel) // stride + 1
+    return samples.clamp(min=1)
+
+
+def _own_alphabet(name: str, config: Any, *, lowercase: bool) -> Alphabet | None:
+    """What the model's output layer writes, if it has one."""
+    if "Wav2Vec2ForCTC" not in (config.architectures or ()):
+        return None
+    symbols = [""] * config.vocab_size
+    for token, index in _read_json(name, "vocab.json").items():
+        if len(token) == 1 and index != config.pad_token_id and index < len(symbols):
+            symbols[index] = " " if token == "|" else token.lower() if lowercase else token
+    return Alphabet(symbols, config.pad_token_id) if any(symbols) else None
+
+
+def _read_json(name: str, file: str) -> dict:
+    """One of the model's files, or {} if it has none of that name."""
+    find = need("transformers.utils", "speech").cached_file
+    path = find(name, file, _raise_exceptions_for_missing_entries=False)
+    return json.loads(Path(path).read_bytes()) if path else {}
+
+
+def _cannot_load(name: str, error: Exception) -> SurefootError:
+    return SurefootError(
+        f"model={name} cannot be loaded: {str(error).splitlines()[0]}\n"
+        "Give a wav2vec2 model's folder or its name on Hugging Face, such as "
+        "facebook/wav2vec2-base-960h, or leave model out to train from scratch."
+    )
