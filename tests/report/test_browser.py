@@ -50,7 +50,7 @@ def assert_quiet(browser, page):
 
 def test_curves_marks_and_tables_say_what_happened(browser, page):
     browser.open(page)
-    titles = ["loss", "accuracy", "learning rate", "gradient norm", "epoch"]
+    titles = ["loss", "accuracy", "learning rate", "gradient norm"]
     assert browser.each("figcaption b") == titles
     lane = browser.boxes(".wide .lane")[0]
     wanted = {"checkpoint": [0, 200, 400], "resume": [200], "skip": [650], "rollback": [700]}

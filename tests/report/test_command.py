@@ -88,7 +88,8 @@ def test_an_empty_run_and_a_damaged_one_still_give_a_page(tmp_path, report):
     assert "No metrics are logged yet" in report(write_run(tmp_path / "empty", []))
     odd = [{"step": 1}, event(1, "timing", seconds=None), event(1, "resume", lost_steps=None)]
     path = write_run(tmp_path / "damaged", STEPS, odd)
-    (path / "run.json").write_text("{")
+    info = path / "run.json"
+    info.write_text(info.read_text().replace("seed", "sead"))
     with open(path / "metrics.jsonl", "ab") as file:
         file.write(b'\0\0\xff\n{"step": 5, "loss": 0.125}\n')
     page = report(path)

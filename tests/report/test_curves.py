@@ -1,27 +1,29 @@
 import numpy as np
 import pytest
 
-from surefoot.report.curves import BUCKETS, read_curves, thin
+from surefoot.report.curves import BUCKETS, from_points, read_curves, thin
 from surefoot.report.plots import choose_scale
 
 
-def test_a_million_points_keep_their_spikes_their_ends_and_their_gaps():
+def test_a_million_points_keep_their_spikes_and_their_gaps():
     steps = np.arange(1.0, 1_000_001)
     values = np.random.default_rng(0).uniform(1, 2, len(steps))
     values[[123_456, 654_321]] = 500, -3
     values[800_000:810_000] = np.nan
-    curve = thin(steps, values)
-    assert len(curve.mean) <= BUCKETS + 2
+    curve = from_points(steps, values)
+    assert len(curve.mean) == BUCKETS
     up, down = np.nanargmax(curve.high), np.nanargmin(curve.low)
     assert (curve.high[up], curve.low[down]) == (500, -3)
     assert curve.first[up] <= 123_457 <= curve.last[up]
     assert curve.mean[up] == pytest.approx(
         values[int(curve.first[up]) - 1 : int(curve.last[up])].mean()
     )
-    assert (curve.mean[0], curve.mean[-1]) == (values[0], values[-1])
+    assert (curve.first[0], curve.last[-1], curve.newest) == (1, 1_000_000, values[-1])
     assert (curve.first[1:] == curve.last[:-1] + 1).all()
     assert np.isnan(curve.mean).sum() in (3, 4)
     assert curve.not_finite == 10_000
+    one = thin(curve, 1)
+    assert [*one.low, *one.mean, *one.high] == pytest.approx([-3, np.nanmean(values), 500])
 
 
 def test_short_curves_are_whole_and_only_numbers_count():

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from surefoot.report.curves import Curve
+from surefoot.report.curves import thin
 from surefoot.report.history import History
 from surefoot.report.markup import Html, counted, join, number, row, table, tag
 from surefoot.report.plots import MARKS, Series, draw, run_color
 
 _MOST_CHARTS = 37
-_FIRST, _LAST = ("loss",), ("lr", "grad_norm", "epoch")
+_NARROW_BUCKETS = 120
+_FIRST, _LAST = ("loss",), ("lr", "grad_norm")
 _TITLES = {"lr": "learning rate", "grad_norm": "gradient norm"}
 _SCALES = {"log": "log scale", "symlog": "log scale away from 0"}
 
@@ -40,6 +42,7 @@ def group_series(runs: Sequence[History]) -> dict[str, list[Series]]:
             stage, _, metric = key.partition("/")
             name = metric if metric and stage in ("train", "valid") else key
             groups.setdefault(name, []).append(Series(index, key, curve, key == f"valid/{name}"))
+    groups.pop("epoch", None)  # a straight line; the table of runs has its value
     middle = [name for name in groups if name not in _FIRST + _LAST]
     # The learning rate and its kind come last, but never fall off the end of the page.
     cut = _MOST_CHARTS - len(_FIRST + _LAST)
@@ -61,7 +64,8 @@ def _figure(name: str, series: list[Series], marks: Marks, last_step: int, index
     wide = index == 0
     if not wide:
         marks = {one.run: marks[one.run] for one in series}
-    plot = draw(series, marks, last_step, number=index, wide=wide, linear=name in ("lr", "epoch"))
+        series = [replace(one, curve=thin(one.curve, _NARROW_BUCKETS)) for one in series]
+    plot = draw(series, marks, last_step, number=index, wide=wide, linear=name == "lr")
     not_finite = sum(one.curve.not_finite for one in series)
     remarks = [
         "dashed: validation" if any(one.dashed for one in series) else None,
@@ -95,7 +99,7 @@ def _legend(marks: Marks) -> Html:
 
 def _points(series: Series) -> dict[str, object]:
     """What the readout shows: a bucket is [step, value], or [first, last, mean, low, high]."""
-    curve: Curve = series.curve
+    curve = series.curve
     points = [
         [int(first), _short(mean)]
         if first == last

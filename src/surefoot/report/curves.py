@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ class Curve:
     low: np.ndarray
     mean: np.ndarray
     high: np.ndarray
+    count: np.ndarray  # of finite values
     newest: float
     not_finite: int
 
@@ -52,27 +53,38 @@ def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
                 column = columns[key] = array("d")
             column.append(step)
             column.append(value)
-    return {key: thin(*np.frombuffer(column).reshape(-1, 2).T) for key, column in columns.items()}
+    return {
+        key: from_points(*np.frombuffer(column).reshape(-1, 2).T) for key, column in columns.items()
+    }
 
 
-def thin(steps: np.ndarray, values: np.ndarray) -> Curve:
-    """Put the points in buckets of equal width. The first and the last point stay by themselves."""
-    count = len(steps)
-    if count <= _DRAWN_WHOLE:
-        starts = np.arange(count)
-    else:
-        edges = np.linspace(steps[0], steps[-1], min(BUCKETS, count // _FEWEST_IN_A_BUCKET) + 1)
-        starts = np.union1d(np.searchsorted(steps, edges).clip(0, count - 1), [0, 1, count - 1])
+def from_points(steps: np.ndarray, values: np.ndarray) -> Curve:
+    """The curve through these points, thinned for the widest chart."""
     finite = np.isfinite(values)
     drawn = np.where(finite, values.clip(-_LARGEST_DRAWN, _LARGEST_DRAWN), np.nan)
+    not_finite = int(len(values) - finite.sum())
+    whole = Curve(steps, steps, drawn, drawn, drawn, finite, float(values[-1]), not_finite)
+    if len(steps) <= _DRAWN_WHOLE:
+        return whole
+    return thin(whole, min(BUCKETS, len(steps) // _FEWEST_IN_A_BUCKET))
+
+
+def thin(curve: Curve, buckets: int) -> Curve:
+    """Merge neighbours into at most this many buckets, of equal width in steps."""
+    size = len(curve.mean)
+    if size <= buckets:
+        return curve
+    edges = np.linspace(curve.first[0], curve.last[-1], buckets, endpoint=False)
+    starts = np.union1d(np.searchsorted(curve.first, edges[1:]).clip(0, size - 1), [0])
+    count = np.add.reduceat(curve.count, starts)
     with np.errstate(invalid="ignore"):
-        mean = np.add.reduceat(np.nan_to_num(drawn), starts) / np.add.reduceat(finite, starts)
-    return Curve(
-        first=steps[starts],
-        last=steps[np.append(starts[1:], count) - 1],
-        low=np.fmin.reduceat(drawn, starts),
+        mean = np.add.reduceat(np.nan_to_num(curve.mean) * curve.count, starts) / count
+    return replace(
+        curve,
+        first=curve.first[starts],
+        last=curve.last[np.append(starts[1:], size) - 1],
+        low=np.fmin.reduceat(curve.low, starts),
         mean=mean,
-        high=np.fmax.reduceat(drawn, starts),
-        newest=float(values[-1]),
-        not_finite=int(count - finite.sum()),
+        high=np.fmax.reduceat(curve.high, starts),
+        count=count,
     )

@@ -15,7 +15,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from surefoot.report.curves import BUCKETS, Curve
+from surefoot.report.curves import Curve
 from surefoot.report.markup import Html
 
 # These hold their contrast on both a light and a dark page.
@@ -23,6 +23,7 @@ _RUN_COLORS = (
     *("#3b78e7", "#e8832a", "#1f9e77", "#a463d8", "#d9569b"),
     *("#23a7c4", "#9a9a23", "#a9714b", "#6a6fd1", "#7f8b99"),
 )
+_MOST_MARKS = 150
 _GREY = "#848c99"
 _STYLE = {
     "svg.fonttype": "none",
@@ -59,7 +60,7 @@ class Mark:
 
 MARKS = {
     "checkpoint": Mark("|", "|", _GREY, rule=False),
-    "resume": Mark(">", "▶", "#5d7089"),
+    "resume": Mark(">", "▶", "#6283b0"),
     "skip": Mark("x", "✕", "#e5484d"),
     "rollback": Mark("<", "◀", "#d19a00"),
     "damage": Mark("D", "◆", "#c2408f"),
@@ -162,10 +163,11 @@ def _set_scale(axes: Any, series: Sequence[Series], linear: bool) -> str:
 
 def _draw_series(axes: Any, series: Series) -> None:
     curve = series.curve
-    look = {"color": run_color(series.run), "gid": f"run-{series.run}"}
+    color, gid = run_color(series.run), f"run-{series.run}"
     if curve.thinned:
         # The edge keeps a spike visible when it is narrower than a pixel.
-        axes.fill_between(curve.middle, curve.low, curve.high, alpha=0.25, linewidth=0.8, **look)
+        look = {"facecolor": f"{color}30", "edgecolor": f"{color}66", "linewidth": 0.7}
+        axes.fill_between(curve.middle, curve.low, curve.high, gid=gid, **look)
     known = np.pad(np.isfinite(curve.mean), 1)
     # A line needs two points: one that stands between gaps would not show without a dot.
     dots = known[1:-1] & ((~known[:-2] & ~known[2:]) | (len(curve.mean) <= 30))
@@ -178,7 +180,8 @@ def _draw_series(axes: Any, series: Series) -> None:
         markersize=4,
         markevery=dots,
         clip_on=False,
-        **look,
+        color=color,
+        gid=gid,
     )
 
 
@@ -187,7 +190,7 @@ def _draw_rules(axes: Any, run: int, kinds: Mapping[str, Sequence[int]], last_st
         steps = _apart(steps, last_step)
         # A forest of rules would hide the curves; the lane still has every mark.
         if MARKS[kind].rule and 0 < len(steps) <= 40:
-            look = {"color": MARKS[kind].color, "alpha": 0.55, "linewidth": 0.9, "zorder": 1}
+            look = {"color": MARKS[kind].color, "alpha": 0.8, "linewidth": 1, "zorder": 1}
             across = axes.get_xaxis_transform()
             axes.vlines(steps, 0, 1, transform=across, linestyle=":", gid=f"run-{run}", **look)
 
@@ -215,7 +218,7 @@ def _draw_lanes(axes: Any, marks: Mapping[int, Mapping[str, Sequence[int]]], las
 
 def _apart(steps: Sequence[int], last_step: int) -> list[int]:
     """One step for each place on the chart that has any."""
-    return list({step * BUCKETS // last_step: step for step in steps}.values())
+    return list({step * _MOST_MARKS // last_step: step for step in steps}.values())
 
 
 def _step_label(step: float, _: object) -> str:
@@ -226,7 +229,7 @@ def _step_label(step: float, _: object) -> str:
 
 
 def _value_label(value: float, _: object) -> str:
-    if value == 0 or 1e-3 <= abs(value) < 1e5:
+    if value == 0 or 1e-4 <= abs(value) < 1e5:
         return f"{value:.6g}"
     digits, exponent = f"{value:.3e}".split("e")
     return f"{float(digits):g}e{int(exponent)}"

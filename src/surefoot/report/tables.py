@@ -29,6 +29,8 @@ def overview(runs: Sequence[History]) -> Html:
     """A row for each run, with the newest loss and the newest validation results."""
     keys = list(dict.fromkeys(key for run in runs for key in run.curves))
     shown = [key for key in keys if key == "loss" or key.startswith("valid/")][:5] or keys[:3]
+    if "epoch" in keys and "epoch" not in shown:
+        shown.insert(0, "epoch")
     rows = []
     for index, run in enumerate(runs):
         switch = Html(f'<input type="checkbox" data-run="{index}" checked>') if runs[1:] else None
