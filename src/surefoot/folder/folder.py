@@ -156,13 +156,14 @@ class RunFolder:
     def _resolve(self, which: str | int, steps: list[int]) -> Manifest:
         step = steps[-1] if isinstance(which, str) else which
         if which == "best":
-            scores = (self.manifest(step).run.get("best") or {}).get("scores")
-            if not scores:
-                raise SurefootError(
-                    f"{self.location} has no best checkpoint: it was not given best=, or has "
-                    'not been evaluated yet. Use "last" or a step.'
-                )
-            step = scores[0][0]
+            match self.manifest(step).run.get("best"):
+                case {"scores": [[int(best), _], *_]}:
+                    step = best
+                case _:
+                    raise SurefootError(
+                        f"{self.location} has no best checkpoint: it was not given best=, or has "
+                        'not been evaluated yet. Use "last" or a step.'
+                    )
         if step not in steps:
             raise SurefootError(
                 f"{self.location} has no checkpoint of step {step}"

@@ -9,6 +9,7 @@ import time
 from typing import Any
 
 from surefoot.errors import StorageError, SurefootError
+from surefoot.folder import disk
 from surefoot.folder.document import Invalid, parse_json
 from surefoot.folder.layout import LEASE
 from surefoot.folder.store import MISSING, Store
@@ -35,13 +36,16 @@ class Lease:
         self._renewer: threading.Thread | None = None
 
     def acquire(self) -> None:
-        self._wait_until_free()
-        # Whoever else found it free writes within about the time that we take. The last writer
-        # wins, and the others see that when they read it back.
+        created = self._create()
+        if not created:
+            self._wait_until_free()
         began = time.monotonic()
         token = os.urandom(8).hex()
         self._write(token)
-        time.sleep(min(0.05 + 2 * (time.monotonic() - began), LEASE_SECONDS / RENEWALS))
+        if not created:
+            # Whoever else found it free writes within about the time that we took. The last
+            # writer wins. One that is later still is caught by `check`, before any commit.
+            time.sleep(min(0.05 + 2 * (time.monotonic() - began), LEASE_SECONDS / RENEWALS))
         found = self._read()
         if not found or found["token"] != token:
             raise in_use(self._store, _owner(found))
@@ -73,17 +77,28 @@ class Lease:
 
     def is_held(self) -> bool:
         found = self._read()
-        if not found:
+        return bool(found and found["expires"] > time.time() and _is_alive(found) is not False)
+
+    def _create(self) -> bool:
+        """On a file system, only one of the jobs that start together can create the file."""
+        if self._store.local_path is None:
             return False
-        alive = _is_alive(found)
-        return bool(found["expires"] > time.time()) if alive is None else alive
+        try:
+            disk.close(disk.create(self._store.path(LEASE)))
+        except FileExistsError:
+            deadline = time.monotonic() + LEASE_SECONDS / RENEWALS
+            while not self._read() and time.monotonic() < deadline:
+                time.sleep(0.02)  # its creator is about to fill it in
+            return False
+        return True
 
     def _wait_until_free(self) -> None:
         """A holder on another machine is alive if it renews, and dead if its lease runs out."""
         first = self._read()
         if not first or (alive := _is_alive(first)) is False:
             return
-        if alive:
+        # A live process may not hold it any more: the lease can be a copy, with its folder.
+        if alive and first["expires"] > time.time():
             raise in_use(self._store, _owner(first))
         # A whole lifetime of slack allows for clocks that disagree.
         seconds = min(LEASE_SECONDS, first["expires"] + LEASE_SECONDS - time.time())

@@ -1,0 +1,152 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import time
+
+import pytest
+from support.folders import contents, litter, save, start
+from support.processes import Child, wait_until
+
+from surefoot.errors import StorageError, SurefootError
+from surefoot.folder import disk, lease, lock
+from surefoot.folder.folder import RunFolder
+
+
+def no_locks(fd, shared=False):
+    raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+
+@pytest.fixture(params=["OS lock", "lease"])
+def kind(request, monkeypatch):
+    if request.param == "lease":
+        monkeypatch.setattr(disk, "lock", no_locks)
+
+
+@pytest.fixture
+def other_machines(monkeypatch):
+    """Leases whose holders' processes cannot be seen from here."""
+    monkeypatch.setattr(disk, "lock", no_locks)
+    monkeypatch.setattr(lease, "_machine", lambda: "")
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 1.5)
+
+
+def hold(path, *, worker=False):
+    def job():
+        start(path / "run")
+        if worker and os.fork() == 0:
+            (path / "worker").touch()
+            time.sleep(60)
+            os._exit(0)
+        (path / "ready").touch()
+        time.sleep(60)
+
+    child = Child(job)
+    wait_until((path / "ready").exists)
+    return child
+
+
+def test_a_second_job_is_refused_and_changes_nothing(tmp_path, kind, monkeypatch):
+    monkeypatch.setattr(lock, "GRACE_SECONDS", 0.05)
+    first, second = start(tmp_path, [1]), RunFolder(tmp_path)
+    first.stage(2, "token").add("partial", lambda: [b"x"], 1)
+    before = contents(tmp_path)
+    with pytest.raises(SurefootError, match=f"in use by another job .process {os.getpid()} on"):
+        second.claim(fresh=True)
+    second.release()
+    assert contents(tmp_path).keys() == before.keys()
+    assert second.is_live()
+    first.release()
+    assert not second.is_live()
+    second.claim()
+    second.release()
+    assert litter(tmp_path) == []
+
+
+def test_a_dead_job_blocks_nobody_though_its_worker_lives(tmp_path, kind):
+    child, folder = hold(tmp_path, worker=True), RunFolder(tmp_path / "run")
+    try:
+        wait_until((tmp_path / "worker").exists)
+        assert folder.is_live()
+        child.kill()
+        assert not folder.is_live()
+        folder.claim()
+        folder.release()
+    finally:
+        os.killpg(child.pid, signal.SIGKILL)
+
+
+def test_a_fork_that_unwinds_does_not_unlock_its_parent(tmp_path, kind):
+    folder = start(tmp_path)
+    assert Child(folder.release).wait() == 0
+    assert RunFolder(tmp_path).is_live()
+    folder.release()
+
+
+def test_copying_a_live_folder_neither_drops_nor_copies_the_lock(tmp_path):
+    folder = start(tmp_path / "run", [1])
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    assert Child(lambda: os._exit(RunFolder(tmp_path / "run").is_live())).wait() == 1
+    start(tmp_path / "copy").release()
+    folder.release()
+
+
+def test_asking_whether_a_run_is_live_does_not_fail_its_start(tmp_path, monkeypatch):
+    (tmp_path / ".surefoot-lock").touch()
+    real_lock = disk.lock
+
+    def ask_slowly():
+        def pause(fd, shared):
+            real_lock(fd, shared=shared)
+            (tmp_path / "asking").touch()
+            time.sleep(0.2)
+
+        monkeypatch.setattr(disk, "lock", pause)
+        assert not RunFolder(tmp_path).is_live()
+
+    child = Child(ask_slowly)
+    wait_until((tmp_path / "asking").exists)
+    start(tmp_path).release()
+    assert child.wait() == 0
+
+
+def test_of_jobs_that_start_together_one_wins(tmp_path, kind, monkeypatch):
+    def job(number):
+        wait_until((tmp_path / "go").exists)
+        try:
+            RunFolder(tmp_path / "run").claim()
+        except SurefootError:
+            (tmp_path / f"tried-{number}-lost").touch()
+            return
+        (tmp_path / f"tried-{number}-won").touch()
+        wait_until(lambda: len(list(tmp_path.glob("tried-*"))) == 4, 30)
+
+    monkeypatch.setattr(lock, "GRACE_SECONDS", 0.05)
+    children = [Child(job, number) for number in range(4)]
+    (tmp_path / "go").touch()
+    assert [child.wait() for child in children] == [0] * 4
+    assert len(list(tmp_path.glob("*-won"))) == 1
+
+
+def test_a_lease_from_another_machine_holds_until_it_stops_being_renewed(tmp_path, other_machines):
+    child, folder = hold(tmp_path), RunFolder(tmp_path / "run")
+    try:
+        with pytest.raises(SurefootError, match="in use"):
+            folder.claim()
+    finally:
+        child.kill()
+    folder.claim()
+    folder.release()
+    assert litter(tmp_path) == []
+
+
+def test_a_job_that_lost_its_lease_commits_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_LOCK", "lease")
+    folder, path = start(tmp_path, [1]), tmp_path / ".surefoot-lease"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"token": "theirs", "host": "node7"}))
+    with pytest.raises(StorageError, match=r"on node7\) took .* over"):
+        save(folder, 2)
+    folder.release()
+    assert folder.steps() == [1]
+    assert json.loads(path.read_text())["token"] == "theirs"

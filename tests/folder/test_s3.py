@@ -1,0 +1,111 @@
+import time
+import uuid
+
+import pytest
+from support.folders import FILE, load, payload, save, start
+from support.s3 import BUCKET, S3
+
+from surefoot.errors import Damage, StorageError, SurefootError
+from surefoot.folder import remote
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.status import status
+
+LARGE = 11 << 20  # three parts
+
+
+@pytest.fixture(scope="module")
+def server():
+    server = S3()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def url(server, monkeypatch):
+    import s3fs
+
+    for name, value in server.environment().items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    monkeypatch.setattr(remote, "BLOCK_BYTES", 5 << 20)
+    s3fs.S3FileSystem.clear_instance_cache()
+    yield f"s3://{BUCKET}/{uuid.uuid4()}/a [1]"
+    server.end_outage()
+
+
+def test_a_folder_in_a_bucket(url):
+    folder = start(url, [1, 2, 3])
+    with pytest.raises(SurefootError, match="in use"):
+        RunFolder(url).claim()
+    folder.remove(1)
+    folder.set_aside(3, "damaged")
+    folder.metrics.append(4, {"loss": 0.0})
+    folder.release()
+    found = status(url)
+    assert (found["state"], found["step"], found["logged_step"]) == ("stopped", 2, 4)
+    assert [(a["step"], a["size"]) for a in found["aside"]] == [
+        (3, found["checkpoints"][0]["size"])
+    ]
+    start(url, fresh=True).release()
+    assert folder.store.names() == ["previous", "run.json"]
+    assert load(RunFolder(f"{url}/previous/run-1"), 2) == payload(2)
+
+
+def test_an_upload_goes_on_after_an_outage_in_its_middle(url, server, caplog):
+    folder, data = start(url), payload(1, LARGE)
+    server.plan_outage(after_bytes=7 << 20, seconds=1)
+    save(folder, 1, data, cuts=(1000,))
+    folder.release()
+    assert server.dropped >= 2 and "Trying for 600 s" in caplog.text
+    assert load(RunFolder(url), 1) == data
+
+
+def test_a_long_outage_stops_the_save_and_the_next_start_clears_it(url, server, monkeypatch):
+    folder = start(url, [1])
+    monkeypatch.setenv("SUREFOOT_RETRY_SECONDS", "0.3")
+    server.plan_outage(after_bytes=7 << 20, seconds=600)
+    with pytest.raises(StorageError, match=r"Could not save step 2 .* \(tried for"):
+        save(folder, 2, bytes(LARGE))
+    with pytest.raises(StorageError) as caught:
+        folder.manifest(1)
+    assert not isinstance(caught.value, Damage)
+    with pytest.raises(StorageError):
+        folder.steps()  # never "no checkpoints", which would start the run again from zero
+    server.end_outage()
+    folder.release()
+
+    def unfinished_uploads():
+        uploads = folder.store._fs.list_multipart_uploads(BUCKET)
+        return [
+            upload for upload in uploads if url.endswith(upload["Key"].split("/checkpoints")[0])
+        ]
+
+    assert unfinished_uploads()
+    folder.claim()
+    folder.release()
+    assert not unfinished_uploads()
+    assert folder.store.names("checkpoints") == ["step-00000001"]
+    assert load(folder, 1) == payload(1)
+
+
+def test_a_failed_rewrite_publishes_no_part(url):
+    def content():
+        yield bytes(6 << 20)
+        raise PermissionError
+
+    folder = start(url, [1])
+    with pytest.raises(PermissionError):
+        folder.store.replace(f"checkpoints/step-00000001/{FILE}", content, LARGE)
+    folder.release()
+    assert load(folder, 1) == payload(1)
+
+
+def test_a_wrong_bucket_or_a_dead_endpoint_is_told_soon(url, server, monkeypatch):
+    with pytest.raises(StorageError, match="bucket does not exist"):
+        RunFolder("s3://mistyped/run").claim()
+    monkeypatch.setattr(remote, "FIRST_CONTACT_SECONDS", 0.2)
+    server.plan_outage(after_bytes=1, seconds=600)
+    began = time.monotonic()
+    with pytest.raises(StorageError, match="Could not open"):
+        RunFolder(url).claim()
+    assert time.monotonic() - began < remote.RETRY_SECONDS / 10
