@@ -11,7 +11,8 @@ from surefoot.recipes.files.folders import FORMATS, entries, split_paths, splits
 from surefoot.recipes.files.read import read_rows
 from surefoot.recipes.files.rows import log
 
-_PROSE = {".txt", ".text", ".md", ".rst", ".raw", ".tokens", ""}
+_PLAIN = {".txt", ".text", ".raw", ".tokens"}
+_PROSE = _PLAIN | {".md", ".rst", ""}
 _RECORDS = {name for name, kind in FORMATS.items() if kind in ("table", "json", "jsonl", "parquet")}
 _TEXT = Column("text", ("content", "document", "body", "sentence"))
 
@@ -34,10 +35,10 @@ def read_corpus(path: str | Path, *, column: Column = _TEXT, skip_bad_rows: bool
     """
     path = Path(path).expanduser()
     found = split_paths(path, _PROSE | _RECORDS) if path.is_dir() else {}
-    files = {"train": _files(path)} if "train" not in found else {}
-    for split, paths in found.items() if not files else ():
-        files[split] = [file for entry in paths for file in _files(entry)]
-    if "train" in found:
+    if "train" not in found:
+        files = {"train": _files(path)}
+    else:
+        files = {split: [f for p in paths for f in _files(p)] for split, paths in found.items()}
         used = {entry for paths in found.values() for entry in paths}
         if rest := [entry.name for entry in entries(path, {".txt"}) if entry not in used]:
             log.warning("%s has a train split, so these are not read: %s.", path, listed(rest))
@@ -48,7 +49,8 @@ def read_corpus(path: str | Path, *, column: Column = _TEXT, skip_bad_rows: bool
 def _files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
-    files = _under(path, _PROSE) or _under(path, _RECORDS)
+    # Beside .txt files or tables, a Markdown file is a note about the data.
+    files = _under(path, _PLAIN) or _under(path, _RECORDS) or _under(path, _PROSE)
     if not files:
         raise SurefootError(f"{path} holds no text file. Add .txt files, or give one file.")
     return files

@@ -9,6 +9,7 @@ from surefoot.errors import SurefootError
 from surefoot.recipes.files.columns import Column, listed
 from surefoot.recipes.files.values import is_number
 
+_NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf(inity)?|#.*[!?]|#n/a|[-?]", re.IGNORECASE)
 _SERIAL = re.compile(r"[^\W\d]+[-.]?\d+")
 
 
@@ -16,12 +17,14 @@ def starts_with_header(sample: Sequence[Sequence[str]]) -> bool:
     """Whether the first of these rows, all of one width, names the columns."""
     votes = []
     for first, *rest in zip(*sample, strict=True):
+        if not first:
+            continue
         if _numeric(rest):
-            votes.append(not is_number(first))
+            votes.append(not is_number(first) and not _NO_NUMBER.fullmatch(first))
         elif len(rest) >= 4 and _repeating(rest):
             # One rare class may be chance; a lone value among only frequent ones is a name.
             votes.append(first not in rest and min(Counter(rest).values()) > 1)
-    return bool(votes) and all(votes) and any(sample[0])
+    return bool(votes) and all(votes)
 
 
 def match_content(

@@ -49,7 +49,7 @@ class Classes:
 
 
 def _key(label: str) -> str:
-    return unicodedata.normalize("NFC", str(label)).casefold()
+    return unicodedata.normalize("NFKC", str(label)).casefold().removesuffix(".")
 
 
 def _order(name: str) -> tuple[bool, float, str]:

@@ -21,6 +21,10 @@ _STARTS = {
     "jsonl": re.compile(r'\s*(\[\s*)?\{\s*"'),
     "fasta": re.compile(r"\s*>[^\n]*\n\s*[A-Za-z#*-]+ *(\n|\Z)"),
 }
+_FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
+_EXCEL_HINT = re.compile(r'\A"?sep=.?"?[,;\t]*(?=\n)')
+# No line of JSON starts like this, as a string cannot span lines.
+_JSON_COMMENT = re.compile(r"^[ \t]*+(//|#).*", re.MULTILINE)
 
 
 def read_rows(
@@ -82,6 +86,7 @@ def _read_file(path: Path, columns: Sequence[Column]) -> list[Row]:
         text = decode(path, data)
         del data
         limits.check_row_count(path, text.count("\n"))
+        text = _without_wrapping(text, kind)
         if kind in ("text", "table"):
             kind = next((name for name, start in _STARTS.items() if start.match(text)), kind)
         if not text or text.isspace():
@@ -99,3 +104,9 @@ def _read_file(path: Path, columns: Sequence[Column]) -> list[Row]:
         raise SurefootError(f"{path} holds no rows of data. Check that it is the right file.")
     convert(rows, columns, semicolons=semicolons)
     return rows
+
+
+def _without_wrapping(text: str, kind: str) -> str:
+    """Blank the lines that tools put around data, so that the others keep their numbers."""
+    text = _FENCED.sub(r"\1\2", text)
+    return (_JSON_COMMENT if kind in ("json", "jsonl") else _EXCEL_HINT).sub("", text)

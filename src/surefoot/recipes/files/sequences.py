@@ -9,7 +9,11 @@ from surefoot.recipes.files.columns import Column, main_column, match_names, pla
 from surefoot.recipes.files.decode import lines
 from surefoot.recipes.files.rows import Row
 
-_PAIR = re.compile(r"""(?<![\w-])([\w-]++) *= *(?:"([^"]*)"|'([^']*)'|([^\s|;\]]*+)(?<!=))""")
+# A bare value may hold a decimal comma, so a comma ends it only where another key follows.
+_PAIR = re.compile(
+    r"""(?<![\w-])([\w-]++) *=(?: *(?![\w-]++=))?"""
+    r"""(?:"([^"]*)"|'([^']*)'|((?:(?!,[\w-]++=)[^\s|;\]])*+))"""
+)
 _UNIPROT_KEYS = {"os", "ox", "gn", "pe", "sv"}
 
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from surefoot.recipes.files.cells import Record, records
@@ -14,6 +14,8 @@ from surefoot.recipes.files.rows import Row, log
 
 # In `AC;1,5` both marks cut every row alike, so the semicolon is tried before the comma.
 _DELIMITERS = "\t;,| "
+# Decoded text has no zero byte, so this cuts nothing but still takes quotes off.
+_UNCUT = "\0"
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 30
 
@@ -40,11 +42,15 @@ def find_layout(path: Path, text: str, columns: Sequence[Column], *, prose: bool
         width, count = Counter(len(cells) for _, cells in sample).most_common(1)[0]
         if width > 1 and count > 0.7 * len(sample):
             return _by_content(path, delimiter, [r for r in sample if len(r[1]) == width], columns)
-    if one_text and prose:
-        return Layout(None, {main_column(columns).role: 0})
-    if one_text:
-        return Layout(",", {main_column(columns).role: 0})
-    return Layout(",", match_content(path, [[line] for _, line in islice(lines(text), 1)], columns))
+    return _one_column(path, text, columns, prose)
+
+
+def _one_column(path: Path, text: str, columns: Sequence[Column], prose: bool) -> Layout:
+    line, first = next(lines(text))
+    words = plain(first).split("_")
+    if not prose and len(words) <= 3 and words[-1] in main_column(columns).known_as:
+        return Layout(_UNCUT, match_names(path, [first], columns), header=(line, [first]))
+    return Layout(None if prose else _UNCUT, match_content(path, [[first]], columns))
 
 
 def _by_names(
@@ -64,7 +70,7 @@ def _by_names(
                 continue  # Or any sentence with the word "text" would be a header.
             if matched == 1 and not _stands_out(sample, index, fitting, prose):
                 continue
-            score = (matched, fitting, delimiter == ",")
+            score = (matched, fitting, len(cells) > 1)
             if best is None or score > best[0]:
                 best = (score, delimiter, index)
     if best is None:
@@ -78,7 +84,9 @@ def _by_names(
     ):
         fields = ["", *fields]  # R writes row numbers under no name at all.
     positions = match_names(path, fields, columns)
-    return Layout(None if prose and len(fields) == 1 else delimiter, positions, len(fields), header)
+    if len(fields) == 1:
+        return Layout(None if prose else _UNCUT, positions, header=header)
+    return Layout(delimiter, positions, len(fields), header)
 
 
 def _fits(cells: list[str], width: int) -> bool:
@@ -101,6 +109,8 @@ def _stands_out(sample: list[Record], index: int, fitting: bool, prose: bool) ->
 def _by_content(
     path: Path, delimiter: str, sample: list[Record], columns: Sequence[Column]
 ) -> Layout:
+    # A spreadsheet pads its title rows with empty cells.
+    sample = list(dropwhile(lambda record: sum(map(bool, record[1])) < 2, sample)) or sample
     rows = [cells for _, cells in sample]
     width = len(rows[0])
     if not starts_with_header(rows):
@@ -123,9 +133,8 @@ def table_rows(path: Path, text: str, layout: Layout) -> Iterator[Row]:
             continue
         if len(cells) == len(names) > 1 and all(map(_same_name, cells, names)):
             continue  # Files that were joined repeat their header.
-        if layout.width == 1 and len(cells) > 1:
-            # Nothing needs quoting in a file of one column, so the commas belong to the text.
-            cells = [", ".join(filter(None, cells))]
+        if layout.delimiter == _UNCUT and not cells[0].strip(",;"):
+            continue  # A spreadsheet's blank row.
         row = Row(path, line, {r: cells[i] for r, i in layout.positions.items() if i < len(cells)})
         if any(cells[layout.width :]):
             row.problem = (

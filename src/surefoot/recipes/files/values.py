@@ -9,7 +9,8 @@ from typing import Any
 from surefoot.recipes.files.columns import Column
 from surefoot.recipes.files.rows import Row, shown
 
-_TIDY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+_TIDY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '")
+_TIDY |= {wide: wide - 0xFEE0 for wide in range(0xFF0B, 0xFF1A)}  # Full-width signs and digits.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _OTHER = {".": ",", ",": "."}
 _NUMBER = {
@@ -27,7 +28,8 @@ class _Unusable(Exception):
 
 def number(text: str, mark: str = ".") -> float | None:
     """`text` as a finite number whose decimal mark is `mark`, or None."""
-    text = text.translate(_TIDY)
+    if not text.isascii():
+        text = text.translate(_TIDY)
     if not _NUMBER[mark].fullmatch(text):
         return None
     value = float(re.sub(f"[{_OTHER[mark]} ']", "", text).replace(",", "."))
@@ -51,6 +53,20 @@ def convert(rows: Sequence[Row], columns: Sequence[Column], *, semicolons: bool 
                 row.problem = row.problem or f"the {column.role} {error}"
             else:
                 row.values[column.role] = value
+    if rows and not rows[-1].problem and _is_total(rows, columns):
+        rows[-1].problem = "a total of the rows above, not a sample"
+
+
+def _is_total(rows: Sequence[Row], columns: Sequence[Column]) -> bool:
+    """Whether the last row is a spreadsheet's sum. The word alone could be a peptide."""
+    words = {str(value).casefold().rstrip(":") for value in rows[-1].values.values()}
+    if words.isdisjoint({"total", "totals", "grand total", "sum"}):
+        return False
+    for column in columns:
+        *above, last = (number(str(row.values.get(column.role))) for row in rows)
+        if last and math.isclose(last, sum(filter(None, above)), rel_tol=1e-3):
+            return True
+    return False
 
 
 def _decimal_marks(cells: Iterable[Any]) -> set[str]:
