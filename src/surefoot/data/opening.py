@@ -1,5 +1,6 @@
 """Checking the user's data and settings, and picking the feed for them."""
 
+import logging
 import os
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import replace
@@ -8,23 +9,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-    default_collate,
-)
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from surefoot.data.batch import Batch, Cursor
 from surefoot.data.feed import Feed, Loading
+from surefoot.data.loaders import differs_between_processes, open_loader
 from surefoot.data.permutation import Indices
 from surefoot.data.planned import PlannedFeed
+from surefoot.data.streams import StreamFeed
 from surefoot.data.workers import Crew
 from surefoot.errors import SurefootError
 from surefoot.group import Group
+
+log = logging.getLogger("surefoot")
 
 
 def open_feed(data: Any, loading: Loading, seed: int, group: Group) -> Feed:
@@ -51,9 +48,7 @@ def _one_pass(feed: Feed) -> Generator[Batch, None, None]:
 def _open(data: Any, loading: Loading, seed: int, group: Group, *, training: bool) -> Feed:
     loading = _checked(loading)
     if isinstance(data, DataLoader):
-        if training:
-            _refuse_conflicts(data, loading, group)
-        return _open_loader(data, loading, seed, group, training)
+        return open_loader(data, loading, seed, group, training)
     stream = _is_stream(data)
     if stream and (loading.lengths is not None or loading.max_tokens is not None):
         raise SurefootError(
@@ -71,9 +66,21 @@ def _open(data: Any, loading: Loading, seed: int, group: Group, *, training: boo
             "size of a batch. Pass only one of them."
         )
     if stream:
+        if training and loading.workers > 1 and group.rank == 0:
+            log.warning(
+                "One worker reads the stream, so that its order is the same for any workers=. "
+                "If it shards itself by worker, pass DataLoader(stream, num_workers=%d).",
+                loading.workers,
+            )
         # Several readers would each repeat the stream or, if it shards itself, change its order.
         crew = Crew(min(loading.workers, 1), loading.persistent, 2 * max(loading.workers, 1))
         return StreamFeed(data, loading, crew, seed, group, training)
+    if differs_between_processes(data, group):
+        raise SurefootError(
+            "The processes hold data sets of different lengths or splits. Give each the whole "
+            "data set, with any random split seeded alike, and surefoot shares it out; or wrap "
+            "each process's own part in a DataLoader."
+        )
     crew = Crew(loading.workers, loading.persistent)
     return PlannedFeed(data, loading, crew, seed, group, training)
 
@@ -99,70 +106,6 @@ def _is_stream(data: Any) -> bool:
     else:
         advice = "Pass a DataLoader, or an object with __len__ and __getitem__, or with __iter__."
     raise SurefootError(f"The data is a {type(data).__name__}, not a data set. {advice}")
-
-
-def _open_loader(
-    loader: DataLoader, loading: Loading, seed: int, group: Group, training: bool
-) -> Feed:
-    crew = Crew(
-        count=loader.num_workers,
-        persistent=loader.persistent_workers,
-        prefetch=loader.prefetch_factor or 2,
-        init_fn=loader.worker_init_fn,
-        context=loader.multiprocessing_context,
-        timeout_seconds=loader.timeout or None,
-    )
-    loading = Loading(
-        batch_size=None if loader.batch_size is None else loader.batch_size * group.size,
-        micro_batch_size=loading.micro_batch_size,
-        shuffle=training and _shuffles(loader),
-        collate_fn=None if loader.collate_fn is default_collate else loader.collate_fn,
-        drop_last=training and loader.drop_last,
-        pin_memory=loading.pin_memory or (loader.pin_memory and torch.cuda.is_available()),
-    )
-    if isinstance(loader.dataset, IterableDataset):
-        return StreamFeed(loader.dataset, loading, crew, seed, group, training)
-    if _covers_data_once(loader, training):
-        return PlannedFeed(loader.dataset, loading, crew, seed, group, training)
-    return SampledFeed(loader, loading, crew, seed, group, training)
-
-
-def _shuffles(loader: DataLoader) -> bool:
-    return type(loader.sampler) is RandomSampler
-
-
-def _covers_data_once(loader: DataLoader, training: bool) -> bool:
-    """Whether the loader only says "all samples, shuffled or not", which the plan can seek in."""
-    sampler: Any = loader.sampler
-    if loader.batch_size is None or not isinstance(loader.batch_sampler, BatchSampler):
-        return False
-    if type(sampler) is DistributedSampler:
-        # It pads by repeating samples, which evaluation must not count.
-        return not training and sampler.dataset is loader.dataset
-    plain = type(sampler) is SequentialSampler or (_shuffles(loader) and not sampler.replacement)
-    return plain and len(sampler) == len(sampler.data_source) == len(loader.dataset)  # type: ignore[arg-type]
-
-
-def _refuse_conflicts(loader: DataLoader, loading: Loading, group: Group) -> None:
-    total = None if loader.batch_size is None else loader.batch_size * group.size
-    if loading.batch_size not in (None, total):
-        own = "makes its own batches" if total is None else f"gives {total} over all processes"
-        raise SurefootError(
-            f"batch_size={loading.batch_size} conflicts with the DataLoader, which {own}. "
-            "Leave batch_size out, or pass the loader's data set instead."
-        )
-    conflicts = {
-        "shuffle": not loading.shuffle and _shuffles(loader),
-        "collate_fn": loading.collate_fn not in (None, loader.collate_fn),
-        "workers": loading.workers not in (0, loader.num_workers),
-        "drop_last": loading.drop_last and not loader.drop_last,
-        "lengths": loading.lengths is not None,
-    }
-    if names := [name for name, conflict in conflicts.items() if conflict]:
-        raise SurefootError(
-            f"A DataLoader brings its own settings, which conflict with {' and '.join(names)}. "
-            "Set them on the loader, or pass the loader's data set instead."
-        )
 
 
 def _checked(loading: Loading) -> Loading:

@@ -74,18 +74,14 @@ class PlannedFeed(Feed):
 
     def describe(self) -> dict[str, Any]:
         plan = self._plan
-        described = {
+        described: dict[str, Any] = {
             "length": plan.size,
             "batch_size": plan.batch_size,
             "shuffle": plan.shuffle,
             "drop_last": plan.drop_last,
         }
         if plan.lengths is not None:
-            return described | {
-                "lengths": indices_digest(plan.lengths),
-                "max_tokens": plan.max_tokens,
-                **identity(self._dataset),
-            }
+            described |= {"lengths": indices_digest(plan.lengths), "max_tokens": plan.max_tokens}
         return described | identity(self._dataset)
 
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:

@@ -1,0 +1,130 @@
+"""Picking the feed that does what a user's DataLoader says."""
+
+import logging
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    default_collate,
+)
+
+from surefoot.data.feed import Feed, Loading
+from surefoot.data.planned import PlannedFeed
+from surefoot.data.sampled import SampledFeed, sampler_identity
+from surefoot.data.sampler import shards_itself
+from surefoot.data.source import identity
+from surefoot.data.streams import StreamFeed
+from surefoot.data.workers import Crew
+from surefoot.errors import SurefootError
+from surefoot.group import Group
+
+log = logging.getLogger("surefoot")
+
+
+def open_loader(
+    loader: DataLoader, given: Loading, seed: int, group: Group, training: bool
+) -> Feed:
+    dataset: Any = loader.dataset
+    sampler: Any = loader.sampler
+    batches: Any = loader.batch_sampler
+    width, drop_last = loader.batch_size, getattr(batches, "drop_last", loader.drop_last) is True
+    if type(batches) is BatchSampler:
+        sampler, width = batches.sampler, batches.batch_size
+    loading = Loading(
+        batch_size=None if width is None else width * group.size,
+        micro_batch_size=given.micro_batch_size,
+        shuffle=training and _is_shuffle(sampler),
+        collate_fn=None if loader.collate_fn is default_collate else loader.collate_fn,
+        workers=loader.num_workers,
+        drop_last=training and drop_last,
+        pin_memory=given.pin_memory or (loader.pin_memory and torch.cuda.is_available()),
+    )
+    if training:
+        _refuse_conflicts(given, loading)
+        if batches is None and given.micro_batch_size is not None and group.rank == 0:
+            log.warning("micro_batch_size has no effect: the DataLoader's items are whole batches.")
+    crew = Crew(
+        count=loader.num_workers,
+        persistent=training and loader.persistent_workers,
+        prefetch=loader.prefetch_factor or 2,
+        init_fn=loader.worker_init_fn,
+        context=loader.multiprocessing_context,
+        timeout_seconds=loader.timeout or None,
+    )
+    if isinstance(dataset, IterableDataset):
+        return StreamFeed(dataset, loading, crew, seed, group, training)
+
+    own_part = differs_between_processes(dataset, group, sampler)
+    if width is not None:
+        if not own_part and _takes_all(sampler, dataset, training):
+            return PlannedFeed(dataset, loading, crew, seed, group, training)
+        if not own_part and not training and type(sampler) is SubsetRandomSampler:
+            subset = Subset(dataset, [int(index) for index in sampler.indices])
+            return PlannedFeed(subset, loading, crew, seed, group, training)
+        batches = BatchSampler(sampler, width, loading.drop_last)
+    items = sampler if batches is None else batches
+    sharded = own_part or shards_itself(items)
+    batched = batches is not None
+    return SampledFeed(
+        dataset, items, loading, crew, seed, group, training, batched=batched, sharded=sharded
+    )
+
+
+def differs_between_processes(dataset: Any, group: Group, sampler: Any = None) -> bool:
+    """Whether the processes hold different parts, as far as lengths and indices can tell."""
+    if group.size == 1:
+        return False
+    mine = (
+        len(dataset) if hasattr(dataset, "__len__") else None,
+        identity(dataset).get("subset"),
+        sampler_identity(sampler),
+        # A plain sequence of indices can serve as a sampler.
+        list(sampler[:8]) if isinstance(sampler, list | range) else None,
+    )
+    return any(theirs != mine for theirs in group.gather(mine))
+
+
+def _is_shuffle(sampler: Any) -> bool:
+    kind = type(sampler)
+    # StatefulDataLoader(shuffle=True) makes a class of its own.
+    torchdatas = kind.__module__.startswith("torchdata.") and kind.__name__ == "RandomSampler"
+    return (kind is RandomSampler or torchdatas) and not sampler.replacement
+
+
+def _takes_all(sampler: Any, dataset: Any, training: bool) -> bool:
+    """Whether the sampler only says "every sample, shuffled or not", as a plan does."""
+    if isinstance(sampler, DistributedSampler):
+        # It pads by repeating samples, which evaluation must not count.
+        stock = type(sampler).__module__.startswith(("torch.", "torchdata."))
+        return stock and not training and len(sampler.dataset) == len(dataset)  # type: ignore[arg-type]
+    plain = type(sampler) is SequentialSampler or _is_shuffle(sampler)
+    return plain and len(sampler) == len(sampler.data_source) == len(dataset)
+
+
+def _refuse_conflicts(given: Loading, own: Loading) -> None:
+    if given.batch_size not in (None, own.batch_size):
+        does = f"gives {own.batch_size} over all processes" if own.batch_size else "makes its own"
+        raise SurefootError(
+            f"batch_size={given.batch_size} conflicts with the DataLoader, which {does}. "
+            "Leave batch_size out, or pass the loader's data set instead."
+        )
+    conflicts = {
+        "shuffle": own.shuffle and not given.shuffle,
+        "collate_fn": given.collate_fn not in (None, own.collate_fn),
+        "workers": given.workers not in (0, own.workers),
+        "drop_last": given.drop_last and not own.drop_last,
+        "lengths": given.lengths is not None,
+    }
+    if names := [name for name, conflict in conflicts.items() if conflict]:
+        raise SurefootError(
+            f"A DataLoader brings its own settings, which conflict with {' and '.join(names)}. "
+            "Set them on the loader, or pass the loader's data set instead."
+        )

@@ -1,0 +1,73 @@
+"""Global batches out of what each process has loaded by itself."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from surefoot.data.batch import Batch, Cursor, MicroBatch
+from surefoot.data.nested import copied, pinned
+from surefoot.group import Group
+
+
+@dataclass
+class Share:
+    """One process's part of a step."""
+
+    parts: list[tuple[Any, int]]
+    """Micro-batches, each with its number of samples."""
+    indices: list[Any] | None = None
+    stream: Any = None
+    """The stream's state once this share is used up."""
+
+
+def in_lockstep(
+    shares: Iterator[Share], cursor: Cursor, group: Group, *, wait_for_all: bool, pin_memory: bool
+) -> Iterator[Batch]:
+    """Batches until one process runs out or, with `wait_for_all`, until all have.
+
+    It reads one share ahead, to know which batch is the last.
+    """
+    goes_on = any if wait_for_all else all
+    number, done = cursor.batch, cursor.sample or 0
+    upcoming = next(shares, Share([]))
+    counts, samples = _tally(upcoming, group)
+    borrowed = None
+    while goes_on(counts):
+        share, first = upcoming, sum(counts[: group.rank])
+        count, most, size = sum(counts), max(counts), samples
+        if borrowed is None and not all(counts):
+            borrowed = _borrow(share, counts, group)
+        # Taken from this step, not an earlier one, so that a resumed run uses the same.
+        stand_in = share.parts[0][0] if share.parts else borrowed
+        upcoming = next(shares, Share([]))
+        counts, samples = _tally(upcoming, group)
+
+        mine = [MicroBatch(first + i, data, n) for i, (data, n) in enumerate(share.parts)]
+        while len(mine) < most:
+            mine.append(MicroBatch(count + group.rank * most + len(mine), copied(stand_in), 0))
+        if pin_memory:
+            for micro_batch in mine:
+                micro_batch.data = pinned(micro_batch.data)
+        done += size
+        last = not goes_on(counts)
+        after = (
+            Cursor(cursor.epoch + 1)
+            if last
+            else Cursor(cursor.epoch, number + 1, done, share.stream)
+        )
+        yield Batch(cursor.epoch, number, mine, count, size, share.indices, last, after)
+        number += 1
+
+
+def _tally(share: Share, group: Group) -> tuple[list[int], int]:
+    """The micro-batches of each process, and the samples of all."""
+    row = [0] * group.size + [sum(samples for _, samples in share.parts)]
+    row[group.rank] = len(share.parts)
+    *counts, samples = map(int, group.sum(row))
+    return counts, samples
+
+
+def _borrow(share: Share, counts: list[int], group: Group) -> Any:
+    """A micro-batch of the first process that has one, for those that have none."""
+    lender = next(rank for rank, count in enumerate(counts) if count)
+    return group.gather(copied(share.parts[0][0]) if group.rank == lender else None)[lender]

@@ -1,0 +1,163 @@
+"""Reading one copy of a stream, in the main process or in a worker.
+
+A stream's state follows torchdata's protocol: `state_dict` and `load_state_dict`, on the data
+set, on its iterator, or on both.
+"""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from itertools import islice, repeat
+from typing import Any, TypedDict
+
+from surefoot.data.feed import Loading
+from surefoot.data.nested import rows
+from surefoot.data.plan import split
+from surefoot.data.seeds import Purpose, reseed_in_epoch
+from surefoot.data.source import collate, set_epoch
+
+
+class Mark(TypedDict):
+    """Where a reader is in an epoch. Checkpoints store it."""
+
+    batches: int
+    done: bool
+    state: dict[str, Any]
+    """The states of "dataset" and of "iterator", as far as they have one."""
+
+
+Chunk = tuple[list[tuple[Any, int]], Mark]
+"""Micro-batches with their sizes (none once the stream has ended), and the mark after them."""
+
+
+def start_mark(previous: Mark | None = None) -> Mark:
+    """An epoch's start. A stream that ran to its end keeps its state, which may count epochs."""
+    state = {}
+    if previous is not None and previous["done"] and "dataset" in previous["state"]:
+        state["dataset"] = previous["state"]["dataset"]
+    return Mark(batches=0, done=False, state=state)
+
+
+class Reader:
+    """Answers (epoch, (mark, reader index)) by moving there, and (epoch, None) by reading on."""
+
+    def __init__(
+        self, dataset: Any, width: int | None, loading: Loading, seed: int, training: bool
+    ) -> None:
+        self.dataset = dataset
+        self._width = width  # None: the items are batches.
+        self._loading = loading
+        self._seed = seed
+        self._training = training
+        self._stateful = _has_state(dataset) and not _forgets_buffer(dataset)
+        self._untouched: list[Any] = []
+        self._chunks: Iterator[Chunk] = iter(())
+
+    def __call__(self, request: tuple[int, tuple[Mark, int] | None]) -> Chunk:
+        epoch, start = request
+        if start is not None:
+            self._chunks = self._read(epoch, *start)
+        return next(self._chunks)
+
+    def rewind(self) -> None:
+        """Put the stream back as it was given to us."""
+        if self._untouched:
+            self.dataset.load_state_dict(deepcopy(self._untouched[0]))
+
+    def release(self) -> None:
+        self._chunks = iter(())  # First, since closing its iterator may change the stream.
+        self.rewind()
+
+    def _read(self, epoch: int, mark: Mark, index: int) -> Iterator[Chunk]:
+        if not mark["done"]:
+            iterator, items = self._open(epoch, mark, index)
+            while True:
+                done = len(items) < (self._width or 1)
+                mark = Mark(batches=mark["batches"] + 1, done=done, state=self._state(iterator))
+                yield ([] if done and self._loading.drop_last else self._collate(items)), mark
+                if done:
+                    break
+                items = self._pull(iterator, epoch, mark["batches"], index)
+        yield from repeat(([], mark))
+
+    def _open(self, epoch: int, mark: Mark, index: int) -> tuple[Iterator[Any], list[Any]]:
+        """An iterator at the mark, and its first items."""
+        state, starting = mark["state"], mark["batches"] == 0
+
+        def attempt() -> tuple[Iterator[Any], list[Any]]:
+            # `set_epoch` may reset the position, and an older state may reset the epoch.
+            if self._training:
+                set_epoch(self.dataset, self._seed, epoch)
+            if not starting and "dataset" in state:
+                self.dataset.load_state_dict(deepcopy(state["dataset"]))
+            reseed_in_epoch(self._seed, epoch, -1, index, Purpose.STREAM)
+            iterator = iter(self.dataset)
+            if "iterator" in state:
+                iterator.load_state_dict(deepcopy(state["iterator"]))  # type: ignore[attr-defined]
+            return iterator, self._pull(iterator, epoch, mark["batches"], index)
+
+        self.rewind()
+        if self._stateful and not self._untouched:
+            # Hugging Face's initial state does not fit a worker's shards, but an empty one does.
+            self._untouched = [{} if _is_hugging_face(self.dataset) else self._own_state()]
+        if not (starting and "dataset" in state):
+            return attempt()
+        # The last epoch's final state. Most streams start over from it; some only once they have
+        # been found empty; and some never do.
+        self.dataset.load_state_dict(deepcopy(state["dataset"]))
+        for _ in range(2):
+            iterator, items = attempt()
+            if items:
+                return iterator, items
+        self.rewind()
+        return attempt()
+
+    def _pull(self, iterator: Iterator[Any], epoch: int, number: int, index: int) -> list[Any]:
+        reseed_in_epoch(self._seed, epoch, number, index, Purpose.STREAM)
+        # `islice(iterator, …)` would call `__iter__` again, which restarts some streams.
+        return list(islice(_items(iterator), self._width or 1))
+
+    def _collate(self, items: list[Any]) -> list[tuple[Any, int]]:
+        collate_fn = self._loading.collate_fn
+        if self._width is None:
+            batches = [collate(item, collate_fn) for item in items]
+            return [(batch, rows(batch)) for batch in batches]
+        parts = split(items, self._loading.micro_batch_size)
+        return [(collate(part, collate_fn), len(part)) for part in parts if part]
+
+    def _own_state(self) -> Any:
+        return deepcopy(self.dataset.state_dict())  # Streams hand out their live state.
+
+    def _state(self, iterator: Any) -> dict[str, Any]:
+        state = {"dataset": self._own_state()} if self._stateful else {}
+        if iterator is not self.dataset and _has_state(iterator):
+            state["iterator"] = deepcopy(iterator.state_dict())
+        return state
+
+
+def _items(iterator: Iterator[Any]) -> Iterator[Any]:
+    while True:
+        try:
+            item = next(iterator)
+        except StopIteration:
+            return
+        yield item
+
+
+def _has_state(thing: Any) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _is_hugging_face(dataset: Any) -> bool:
+    return hasattr(dataset, "_ex_iterable")
+
+
+def _forgets_buffer(dataset: Any) -> bool:
+    """Whether this is a shuffled Hugging Face stream, whose state loses the buffered samples."""
+    pending = [dataset._ex_iterable] if _is_hugging_face(dataset) else []
+    while pending:
+        stage = pending.pop()
+        if hasattr(stage, "buffer_size"):
+            return True
+        pending += getattr(stage, "ex_iterables", [])
+        pending += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
+    return False

@@ -1,0 +1,137 @@
+"""Making the user's sampler a function of the seed and the epoch."""
+
+import random
+from collections import deque
+from collections.abc import Generator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+
+from surefoot.data.nested import copied, digest
+from surefoot.data.seeds import Purpose, derive, reseed_in_epoch
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+
+def layers(sampler: Any) -> list[Any]:
+    """A sampler and those that it wraps, outermost first."""
+    found = [sampler]
+    for layer in found:
+        for name in ("batch_sampler", "sampler"):
+            inner = getattr(layer, name, None)
+            if inner is not None and all(inner is not known for known in found):
+                found.append(inner)
+    return found
+
+
+def shards_itself(sampler: Any) -> bool:
+    """Whether it gives each process its own indices, as a DistributedSampler does."""
+    counts = [
+        getattr(layer, name, None)
+        for layer in layers(sampler)
+        for name in ("num_replicas", "world_size")
+    ]
+    return any(isinstance(value, int) and value > 1 for value in counts)
+
+
+class SeededSampler:
+    """Gives the same items for an epoch, whichever epochs it was asked for before."""
+
+    def __init__(self, sampler: Any, dataset: Any, seed: int, training: bool) -> None:
+        self._sampler = sampler
+        self._dataset = dataset
+        self._seed = seed
+        self._training = training
+        self._layers = layers(sampler)
+        # torch's own samplers remember nothing, so theirs need not be watched.
+        self._watched = [
+            layer
+            for layer in self._layers
+            if hasattr(layer, "__dict__") and not type(layer).__module__.startswith("torch.")
+        ]
+        self._initial = copied(self._memory()) if training else []
+        self._ready_for: int | None = 0
+        self.variant = 0
+        """Set it to the rank where each process's own generators are meant to differ."""
+
+    def generator_digest(self) -> str:
+        return digest([_state_of(generator) for _, _, generator in self._generators()])
+
+    def items(self, epoch: int) -> Generator[Any, None, None]:
+        if self._watched and self._training and self._ready_for != epoch:
+            self._catch_up(epoch)
+        self._ready_for = None
+        self._tell(epoch)
+        yield from self._draw(epoch)
+        self._ready_for = epoch + 1
+
+    def _catch_up(self, epoch: int) -> None:
+        """Redo earlier epochs if they leave a trace: a counter, or a list shuffled in place."""
+        if self._ready_for != 0:
+            for layer, attributes in zip(self._watched, copied(self._initial), strict=True):
+                vars(layer).update(attributes)
+        for earlier in range(epoch):
+            self._tell(earlier)
+            before = digest(self._memory())
+            deque(self._draw(earlier), maxlen=0)
+            if digest(self._memory()) == before and earlier == 0:
+                return
+
+    def _memory(self) -> list[dict[str, Any]]:
+        return [
+            {name: value for name, value in vars(layer).items() if value is not self._dataset}
+            for layer in self._watched
+        ]
+
+    def _tell(self, epoch: int) -> None:
+        for layer in self._layers:
+            if self._training and callable(getattr(layer, "set_epoch", None)):
+                reseed_in_epoch(self._seed, epoch, -2, 0, Purpose.SAMPLE)
+                layer.set_epoch(epoch)
+
+    def _generators(self) -> list[tuple[Any, str, Any]]:
+        return [
+            (layer, name, value)
+            for layer in self._layers
+            for name, value in getattr(layer, "__dict__", {}).items()
+            if isinstance(value, _GENERATORS)
+        ]
+
+    def _draw(self, epoch: int) -> Generator[Any, None, None]:
+        # The user's generators are swapped out, not reseeded: other code may draw from them too.
+        generators = self._generators()
+        for number, (layer, name, generator) in enumerate(generators):
+            key = derive(self._seed, epoch, -1 - (self.variant << 16 | number), Purpose.SAMPLE)
+            vars(layer)[name] = _like(generator, key)
+        try:
+            reseed_in_epoch(self._seed, epoch, -1, 0, Purpose.SAMPLE)
+            iterator = iter(self._sampler)
+            for number in count():
+                # A lazy sampler draws between steps, which use the same global generators.
+                reseed_in_epoch(self._seed, epoch, number, 0, Purpose.SAMPLE)
+                try:
+                    item = next(iterator)
+                except StopIteration:
+                    return
+                yield item
+        finally:
+            for layer, name, generator in generators:
+                vars(layer)[name] = generator
+
+
+def _like(generator: Any, key: int) -> Any:
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device).manual_seed(key)
+    if isinstance(generator, np.random.Generator):
+        return np.random.Generator(np.random.PCG64(key))
+    if isinstance(generator, np.random.RandomState):
+        return np.random.RandomState(key >> 32)
+    return random.Random(key)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
