@@ -1,6 +1,7 @@
 """What commands print and write. All of it is plain text: nothing is read as markup."""
 
 import contextlib
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -15,6 +16,15 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def printable(text: str) -> str:
     """`text` without the control characters that a terminal would obey."""
     return _CONTROL.sub("\ufffd", text)
+
+
+def show_notices(*, quiet: bool = False) -> None:
+    """Send the log to stderr. Every process reads the data, and only one should comment on it."""
+    from surefoot.run import progress
+
+    progress.show_notices()
+    if quiet:
+        progress.log.setLevel(logging.ERROR)
 
 
 def counted(count: int, noun: str) -> str:

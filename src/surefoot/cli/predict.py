@@ -41,6 +41,7 @@ def run(args: argparse.Namespace) -> None:
     if not state["finished"]:
         print(f"{folder} is not finished: it is at step {state['step']}.", file=sys.stderr)
 
+    output.show_notices()
     stdout = contextlib.nullcontext(sys.stdout.buffer)
     destination = output.replacing(os.path.expanduser(args.out)) if args.out else stdout
     # Whatever a library prints must not end up between the rows.

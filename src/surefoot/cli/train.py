@@ -5,6 +5,7 @@ then from key=value. `surefoot train RECIPE --help` lists them.
 """
 
 import argparse
+import contextlib
 import os
 
 from surefoot import recipes
@@ -52,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
     from surefoot.recipes.job import Job, is_first_process
     from surefoot.recipes.resolve import resolve
     from surefoot.recipes.sources import read_assignments, read_config
-    from surefoot.recipes.stored import stored_defaults
+    from surefoot.recipes.stored import kept_if_refused, stored_defaults
 
     kind = recipes.load(args.recipe, "settings").Settings
     out = os.path.expanduser(args.out)
@@ -74,8 +75,10 @@ def run(args: argparse.Namespace) -> int:
 
         return launch(args.nproc, _without_nproc(args))
 
+    output.show_notices(quiet=not is_first_process())
     job = Job(args.recipe, settings, data, out, fresh)
-    outcome = recipes.load(args.recipe, "train").train(job)
+    with kept_if_refused(out) if stored and is_first_process() else contextlib.nullcontext():
+        outcome = recipes.load(args.recipe, "train").train(job)
     if is_first_process():
         for name, content in outcome.files.items():
             job.write(name, content)

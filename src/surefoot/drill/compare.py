@@ -34,7 +34,7 @@ def differences(one: Manifest, other: Manifest) -> list[str]:
         if _bits(one.tensors.get(name)) != _bits(other.tensors.get(name))
     ]
     tensors.sort(key=lambda name: not name.startswith("model/"))
-    values = dict.fromkeys(_different_values(one.state, other.state, ""))
+    values = dict.fromkeys(_different_values(_values(one), _values(other), ""))
     return tensors + [name for name in values if name not in tensors]
 
 
@@ -66,6 +66,14 @@ def _logged(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         yield step, {key: value for line in lines for key, value in line.items()}
 
 
+def _values(manifest: Manifest) -> dict[str, Any]:
+    """The first process's entries by name, and those that other processes keep for themselves."""
+    values = dict(manifest.state["entries"])
+    for rank, entries in enumerate(manifest.state["processes"], 1):
+        values |= {f"rank {rank}/{name}": value for name, value in entries.items()}
+    return values
+
+
 def _bits(record: TensorRecord | None) -> object:
     if record is None:
         return None
@@ -75,7 +83,7 @@ def _bits(record: TensorRecord | None) -> object:
 def _different_values(one: Any, other: Any, path: str) -> Iterator[str]:
     if one == other:
         return
-    left, right = _children(one), _children(other)
+    left, right = (_children(one), _children(other)) if path else (one, other)
     if not left or left.keys() != right.keys() or left == right:
         yield path
         return
@@ -89,8 +97,6 @@ def _children(node: Any) -> dict[str, Any]:
         return {str(index): item for index, item in enumerate(node)}
     if not isinstance(node, dict):
         return {}
-    if "type" not in node:
-        return node
     if node["type"] in ("dict", "OrderedDict", "Counter", "defaultdict"):
         return {str(key): item for key, item in node["items"]}
     return _children(node.get("items"))

@@ -74,4 +74,4 @@ def _cause(step: int, repeats: bool, killed: Path, final: Manifest) -> str:
 
 
 def _entries(manifest: Manifest) -> list[str]:
-    return [name for name in manifest.state if not name.startswith("_")]
+    return [name for name in manifest.state["entries"] if not name.startswith("_")]

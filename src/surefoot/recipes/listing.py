@@ -45,6 +45,7 @@ def _entries(
     default = getattr(parent, name) if parent else field.get_default(call_default_factory=True)
     kind = Kind.of(field.rebuild_annotation())
     meaning = _meaning(model, name)
+    required = field.is_required() and parent is None
     if len(kind.choices) > 1:
         meaning += f" One of: {', '.join(map(shown, kind.choices))}."
     if kind.section:
@@ -59,7 +60,7 @@ def _entries(
             if key != "name":
                 yield f"{prefix}{name}.{key}={shown(value)}", ""
     else:
-        yield f"{prefix}{name}={'(required)' if field.is_required() else shown(default)}", meaning
+        yield f"{prefix}{name}={'(required)' if required else shown(default)}", meaning
 
 
 def _meaning(model: type[BaseModel], name: str) -> str:

@@ -92,7 +92,7 @@ class CommonSettings(Section):
     """A number of steps, epoch, auto, or a time such as 10min."""
     keep: PositiveInt = 3
     """How many of the newest checkpoints to keep."""
-    keep_best: NonNegativeInt = 1
+    keep_best: PositiveInt = 1
     """How many of the best checkpoints to keep besides."""
     keep_every: PositiveInt | None = None
     """Keep the checkpoints at multiples of this step for good."""

@@ -1,6 +1,7 @@
 """What a resume takes over from the run's last start."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,7 @@ from pydantic import BaseModel
 
 from surefoot.errors import Damage, SurefootError
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.stages import read_stages, stage_location, started
+from surefoot.folder.stages import read_stages, stage_location, started, write_stages
 from surefoot.recipes.settings import CommonSettings
 from surefoot.recipes.sources import Layer
 
@@ -41,6 +42,20 @@ def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored
         and (key in extra.get("given", ()) or value != _default(kind, key))
     }
     return Stored(Layer(values, f" in {out}", whole=True), extra.get("data_path"))
+
+
+@contextlib.contextmanager
+def kept_if_refused(out: str) -> Iterator[None]:
+    """A recipe lists its stages, with the new settings, before any stage can refuse them."""
+    before = None
+    with contextlib.suppress(Damage):
+        before = read_stages(out)
+    try:
+        yield
+    except SurefootError as error:
+        if before and error.exit_status == SurefootError.exit_status:
+            write_stages(out, before["stages"], before["extra"])
+        raise
 
 
 def _extra(out: str) -> dict[str, Any]:

@@ -12,14 +12,15 @@ from surefoot.recipes.lm.data import IGNORED
 from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.lm.tokens import Bytes, Pieces, Tokenizer
 from surefoot.recipes.lm.transformer import Decoder, Encoder
+from surefoot.recipes.pretrained import Pretrained
 
 
 def build_tokenizer(settings: Settings) -> Tokenizer:
     if settings.model is None:
         return Bytes()
-    _check(settings, _pretrained("AutoConfig", settings.model))
-    tokenizer = _pretrained("AutoTokenizer", settings.model)
-    return Pieces(tokenizer, masked=settings.objective == "masked")
+    source = _source(settings.model)
+    _check(settings, source.config())
+    return Pieces(source.tokenizer(), masked=settings.objective == "masked")
 
 
 def build_model(settings: Settings) -> nn.Module:
@@ -27,7 +28,11 @@ def build_model(settings: Settings) -> nn.Module:
     if settings.model is None:
         return (Decoder if causal else Encoder)(settings, Bytes.size)
     kind = "AutoModelForCausalLM" if causal else "AutoModelForMaskedLM"
-    model = _pretrained(kind, settings.model, dtype=torch.float32)
+    source = _source(settings.model)
+    with source._loading():
+        model = getattr(source.transformers, kind).from_pretrained(
+            source.name, dtype=torch.float32, **source.load
+        )
     model.config.use_cache = False
     return model.train()
 
@@ -45,16 +50,8 @@ def loss_fn(model: nn.Module, batch: tuple[Tensor, Tensor]) -> surefoot.Loss:
     return surefoot.Loss(loss, weight=(targets != IGNORED).sum())
 
 
-def _pretrained(kind: str, name: str, **options: Any) -> Any:
-    transformers = need("transformers", "lm")
-    transformers.utils.logging.disable_progress_bar()
-    try:
-        return getattr(transformers, kind).from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise surefoot.SurefootError(
-            f"Cannot load model={name}. Give the name of a language model on Hugging Face, or a "
-            f"folder that holds one. transformers says: {str(error).strip().splitlines()[0]}"
-        ) from error
+def _source(name: str) -> Pretrained:
+    return Pretrained(name, setting="model", extra="lm")
 
 
 def _check(settings: Settings, config: Any) -> None:

@@ -1,0 +1,171 @@
+"""`surefoot drill` passes sound scripts, fails unsound ones with the cause, and kills cleanly."""
+
+import os
+import random
+import re
+import runpy
+import signal
+import sys
+import types
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.command import start, surefoot
+from support.processes import Child, wait_until
+
+from surefoot.drill import tree
+from surefoot.drill.plan import cadence, plan_kills
+
+SCRIPT = """
+import os, sys, time, torch, surefoot
+
+out, *quirks = sys.argv[1:]
+
+def train(folder):
+    torch.seed()  # the model is not seeded
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    ema = torch.zeros(1, 4)
+    shift = torch.randn(1) if "unseeded" in quirks else 0
+    state = {"model": model, "optimizer": optimizer}
+    if "forgetful" not in quirks:
+        state["ema"] = ema
+    with surefoot.Run(folder, state=state, config={"out": out}, fresh="fresh" in quirks) as run:
+        for step in run.steps(1 if "short" in quirks else 32):
+            x = torch.randn(8, 4) + shift
+            loss = (model(x) - x @ ema.T - 1).square().mean()
+            loss.backward(); optimizer.step(); optimizer.zero_grad()
+            ema.lerp_(model.weight.detach(), 0.1)
+            if "silent" not in quirks:
+                run.log(loss=loss, clock=time.time())
+            if "break" in quirks and step == 3:
+                break
+            if "crash" in quirks and step == 3:
+                raise RuntimeError("the script's own fault")
+            time.sleep(0.01)
+
+for folder in (f"{out}/z", f"{out}/a") if "two" in quirks else (out,):
+    train(folder)
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    return tmp_path / "train.py"
+
+
+@pytest.fixture
+def drill(script, tmp_path, monkeypatch):
+    """Drills the script in forks, which saves importing torch at every start."""
+
+    def popen(command, *, env, stdout, **_):
+        def run():
+            os.environ.update(env)
+            os.dup2(stdout.fileno(), 1)
+            os.dup2(stdout.fileno(), 2)
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            sys.argv = command[1:]
+            runpy.run_path(command[1])
+
+        return Child(run)
+
+    fake = types.SimpleNamespace(Popen=popen, DEVNULL=None, STDOUT=None)
+    monkeypatch.setattr(tree, "subprocess", fake)
+
+    def drill(*quirks, flags=()):
+        flags = ("--seed", 1, "--dir", tmp_path / "work", *flags)
+        return surefoot("drill", *flags, "--", "python", script, "{}", *quirks)
+
+    return drill
+
+
+def test_a_real_command_with_an_unseeded_model_passes(script, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(scratch))
+        out = surefoot("drill", "--kills", 1, "--", sys.executable, script, "{}").ok().out
+    assert "PASSED: the same bits after 1 kill." in out
+    assert "with no effect: clock" in out
+    assert not list(scratch.glob("surefoot-drill-*"))
+
+
+def test_an_unregistered_ema_fails_at_the_step_after_the_first_resume(drill):
+    ended = drill("forgetful")
+    resumed = int(re.search(r"with step (\d+) saved", ended.out)[1])
+    assert ended.status == 1
+    assert f"First step that differs: {resumed + 1} (loss is" in ended.out
+    assert "First tensor that differs: model/weight" in ended.out
+    assert "not registered" in ended.out and "now holds: model, optimizer." in ended.out
+
+
+def test_a_script_that_logs_nothing_is_judged_by_its_checkpoints(drill):
+    ended = drill("forgetful", "silent", flags=("--kills", 1))
+    resumed = int(re.search(r"with step (\d+) saved", ended.out)[1])
+    assert ended.status == 1 and f"between {resumed + 1} and {resumed + 4}" in ended.out
+
+
+def test_unseeded_data_is_not_blamed_on_the_kills(drill):
+    ended = drill("unseeded", flags=("--kills", 1))
+    assert ended.status == 1
+    assert "First step that differs: 1 " in ended.out and "not the kills" in ended.out
+
+
+def test_a_later_run_of_the_same_script_is_killed_and_compared_too(drill):
+    ended = drill("two", flags=("--kills", 2))
+    assert re.search(r"Killed after step \d+ in z.*\nKilled after step \d+ in a", ended.out)
+    assert ended.status == 1 and "The bits differ in a" in ended.out
+    assert "weights that are not seeded" in ended.out
+
+
+@pytest.mark.parametrize(
+    ("quirk", "status", "message"),
+    [
+        ("short", 1, "no kill landed"),
+        ("fresh", 1, "starts over instead of resuming"),
+        ("crash", 1, "the script's own fault"),
+        ("break", 2, "run.stop()"),
+    ],
+)
+def test_a_drill_that_shows_nothing_never_passes(drill, quirk, status, message):
+    ended = drill(quirk, flags=("--kills", 1))
+    assert ended.status == status and message in ended.out + ended.err
+
+
+def test_a_command_that_makes_no_run_is_refused():
+    assert "made no run" in surefoot("drill", "--", "echo", "{}").refused()
+    assert "Cannot run" in surefoot("drill", "--", "python train.py {}").refused()
+
+
+def test_ending_a_drill_kills_children_in_other_sessions_and_no_one_else(tmp_path):
+    note = tmp_path / "pid"
+    program = (
+        "import os, subprocess, sys;"
+        "worker = subprocess.Popen(['sleep', '600'], start_new_session=True);"
+        "open(sys.argv[1], 'w').write(str(worker.pid)); worker.wait()"
+    )
+    bystander = psutil.Popen(["sleep", "600"])
+    try:
+        running = start("drill", "--", sys.executable, "-c", program, note, "{}")
+        wait_until(lambda: note.exists() and note.read_text())
+        worker = psutil.Process(int(note.read_text()))
+        running.send(signal.SIGTERM)
+        assert running.end().status == 128 + signal.SIGTERM
+        assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+        assert bystander.poll() is None
+    finally:
+        bystander.kill()
+        bystander.wait()
+
+
+@given(st.lists(st.integers(1, 500), min_size=1, max_size=4), st.integers(1, 9), st.integers())
+def test_kills_are_in_order_after_a_checkpoint_and_before_the_end(sizes, count, seed):
+    lengths = {str(index): size for index, size in enumerate(sizes)}
+    every = cadence(lengths)
+    kills = plan_kills(lengths, every, count, random.Random(seed))
+    assert len(kills) == min(count, sum(max(0, size - every) for size in sizes))
+    assert all(every <= kill.step <= kill.latest < lengths[kill.run] for kill in kills)
+    moments = [(kill.run, kill.step) for kill in kills]
+    assert moments == sorted(set(moments))

@@ -1,0 +1,58 @@
+"""What `Job` does for recipes: data identity, the cache, and folders of stages."""
+
+import pytest
+
+from surefoot import SurefootError
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.stages import read_stages
+from surefoot.recipes.job import Job
+from surefoot.recipes.settings import CommonSettings
+from surefoot.recipes.stored import kept_if_refused
+
+
+def job(out, data=None, fresh=False):
+    return Job("test", CommonSettings(steps=1), data, str(out), fresh)
+
+
+def test_data_is_known_by_its_bytes(tmp_path):
+    for name, text in {"a": "one", "b": "one", "c": "two"}.items():
+        (tmp_path / name).write_text(text)
+    a, b, c = (job("out", tmp_path / name).trainer_options()["config"] for name in "abc")
+    assert a == b != c
+
+
+def test_no_data_shows_an_example():
+    with pytest.raises(SurefootError, match=r"needs --data PATH: a table\. .*\n\n    x,y"):
+        job("out").need_data("a table", example="x,y")
+
+
+def test_the_cache_is_reused_unless_its_key_changed_or_it_is_damaged(tmp_path):
+    cached = job(tmp_path).cached
+    assert cached("logits", "a", lambda: b"first") == b"first"
+    assert cached("logits", "a", lambda: b"second") == b"first"
+    assert cached("logits", "b", lambda: b"third") == b"third"
+    file = tmp_path / "cache/logits"
+    file.write_bytes(file.read_bytes()[:-1])
+    assert cached("logits", "b", lambda: b"fourth") == b"fourth"
+
+
+def test_fresh_moves_every_stage_aside_at_once_unless_one_is_live(tmp_path):
+    job(tmp_path).declare_stages(["one", "two"])
+    job(tmp_path).cached("logits", "a", lambda: b"old")
+    stage = RunFolder(tmp_path / "two")
+    stage.claim()
+    with pytest.raises(SurefootError, match="Another job"):
+        job(tmp_path, fresh=True).declare_stages(["one", "two"])
+    stage.release()
+    job(tmp_path, fresh=True).declare_stages(["one", "two"])
+    assert {path.name for path in tmp_path.glob("[!.]*")} == {"previous", "stages.json"}
+    assert (tmp_path / "previous/run-1/two").is_dir()
+
+
+def test_refused_settings_do_not_become_the_defaults_of_a_staged_run(tmp_path):
+    job(tmp_path).declare_stages(["one"])
+    before = read_stages(tmp_path)
+    with pytest.raises(SurefootError, match="other settings"), kept_if_refused(str(tmp_path)):
+        Job("test", CommonSettings(lr=1), None, str(tmp_path)).declare_stages(["one", "two"])
+        raise SurefootError("other settings")
+    assert read_stages(tmp_path) == before
