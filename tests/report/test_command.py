@@ -116,7 +116,7 @@ def test_too_many_keys_are_listed_and_the_rate_is_still_drawn(tmp_path, report, 
     line = {"step": 1, **{f"layer{i}": i for i in range(9)}, "lr": 0.1, "loss": 2}
     page = report(write_run(tmp_path / "run", [line]))
     titles = re.findall("<figcaption><b>(.*?)</b>", page)
-    assert titles == ["loss", "layer0", "learning rate", "layer1", "layer2"]
+    assert titles == ["loss", "layer0", "layer1", "learning rate", "layer2"]
     assert "<td>layer8</td><td>8</td>" in page
 
 

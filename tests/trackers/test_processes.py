@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -178,3 +179,31 @@ def test_a_signal_to_the_whole_job_leaves_the_tracker_running(tmp_path, warnings
     folder.release()
     assert read.in_csv(tmp_path / "run") == read.in_log(tmp_path / "run")
     assert not warnings.text
+
+
+@pytest.mark.parametrize(("ending", "behind"), [("finished", False), ("stopped", True)])
+def test_only_a_finished_run_outwaits_a_long_backlog(
+    ending, behind, tmp_path, warnings, monkeypatch
+):
+    # On this clock, each chunk that the follower reports takes 600 of the 1,000 seconds allowed.
+    now = [0.0]
+
+    class Slow(logging.Handler):
+        def emit(self, record):
+            if "progress" in record.getMessage():
+                now[0] += 600
+                time.sleep(0.05)
+
+    module = "surefoot.run.trackers.trackers"
+    monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(f"{module}._QUIET_WAIT_SECONDS", 0.005)
+    warnings.set_level(logging.DEBUG, "surefoot")
+    monkeypatch.setattr(logging.getLogger("surefoot"), "handlers", [Slow(), warnings.handler])
+    folder, trackers = begin(tmp_path / "run", {"name": "csv", "wait": 1000})
+    train(folder, 1, 15_000)
+    began = now[0]
+    trackers.rewind(15_000)
+    trackers.close(ending)
+    folder.release()
+    assert now[0] > began + 1000
+    assert ("is behind" in warnings.text) == behind

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import cast
 
-from surefoot.run.trackers.sink import FAILURE, REWIND, Ending, Line, Order, Sink
+from surefoot.run.trackers.sink import FAILURE, PROGRESS, REWIND, Ending, Line, Order, Sink
 
 _POLL_SECONDS = 1.0
-_CHUNK_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 16
 
 
 class Rewound(Exception):
@@ -63,6 +63,7 @@ class Follower:
                 yield lines
             if sum(map(len, whole)) < _CHUNK_BYTES // 2:
                 return
+            print(f"\n{PROGRESS}", flush=True)
 
     def _read(self) -> list[bytes]:
         # Opened each time, as the file may not exist yet and may be replaced.

@@ -11,6 +11,8 @@ REWIND = "rewind"
 # The follower starts a line of output with one of these when it is meant for the user.
 NOTICE = "surefoot-notice: "
 FAILURE = "surefoot-failure: "
+# And it writes this line each time the tool has taken a full chunk of a backlog.
+PROGRESS = "surefoot-progress"
 
 
 class Line(NamedTuple):

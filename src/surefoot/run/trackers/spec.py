@@ -22,7 +22,7 @@ _WAIT_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class Spec:
-    """One tracker. `wait_seconds` is how long the end of a run waits for it to catch up."""
+    """One tracker. `wait_seconds` is how long the end of a run waits for it to get on."""
 
     name: str
     options: dict[str, str]

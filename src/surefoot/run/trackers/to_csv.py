@@ -69,10 +69,12 @@ class Writer:
         return text.getvalue().removesuffix("\r\n").encode(errors="backslashreplace") + b"\n"
 
     def _row(self, step: int, values: dict[str, float | None]) -> bytes:
-        cells = (values.get(key, "") for key in self._keys)
-        return (
-            ",".join([str(step), *("nan" if c is None else str(c) for c in cells)]).encode() + b"\n"
-        )
+        cells = (_cell(values[key]) if key in values else "" for key in self._keys)
+        return ",".join([str(step), *cells]).encode() + b"\n"
+
+
+def _cell(value: float | None) -> str:
+    return "nan" if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
 def _as_text(key: str) -> str:

@@ -15,7 +15,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from surefoot.run.trackers.sink import FAILURE, NOTICE, REWIND, Ending, Order
+from surefoot.run.trackers.sink import FAILURE, NOTICE, PROGRESS, REWIND, Ending, Order
 from surefoot.run.trackers.spec import Spec
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("surefoot")
 
+_QUIET_WAIT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 600.0
 
@@ -80,6 +81,7 @@ class _Keeper:
         self._process: subprocess.Popen[bytes] | None = None
         self._ending: Ending | None = None
         self._given_up = False
+        self._last_progress = 0.0
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._keep, name=f"{spec.name} tracker", daemon=True)
 
@@ -99,10 +101,19 @@ class _Keeper:
         self._wake.set()
 
     def wait(self, began: float) -> None:
-        if self._thread.is_alive():
-            self._thread.join(max(0.0, began + self._spec.wait_seconds - time.monotonic()))
-        if self._thread.is_alive():
-            self._warn_behind(f"it did not catch up in wait={self._spec.wait_seconds:g} seconds")
+        told = False
+        while self._thread.is_alive():
+            # A finished run has no later start to fill the gap, so it waits while there is
+            # progress. Any other may be about to be killed, or restarted.
+            since = max(began, self._last_progress) if self._ending == "finished" else began
+            left = since + self._spec.wait_seconds - time.monotonic()
+            if left <= 0:
+                self._warn_behind(f"it used up wait={self._spec.wait_seconds:g} seconds")
+                return
+            self._thread.join(min(left, _QUIET_WAIT_SECONDS))
+            if not told and left > _QUIET_WAIT_SECONDS and self._thread.is_alive():
+                log.info("Waiting for the %s tracker to catch up.", self._spec.name)
+                told = True
 
     def kill(self) -> None:
         with self._lock:
@@ -157,7 +168,9 @@ class _Keeper:
         with process:
             for raw in process.stdout:
                 line = raw.decode(errors="replace").rstrip()
-                if line.startswith(FAILURE):
+                if line == PROGRESS:
+                    self._last_progress = time.monotonic()
+                elif line.startswith(FAILURE):
                     failure = line.removeprefix(FAILURE)
                 level = logging.INFO if line.startswith(NOTICE) else logging.DEBUG
                 log.log(level, "%s: %s", self._spec.name, line.removeprefix(NOTICE))
