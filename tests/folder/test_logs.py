@@ -26,6 +26,16 @@ def test_lines_are_strict_json(tmp_path):
     assert event == {"step": 1, "event": "skip", "reason": {"norm": None}}
 
 
+def test_plain_numbers_are_spelled_as_the_json_encoder_spells_them(tmp_path):
+    lines = [{"top 5%": 1e-7, 'é"\n': 2**70, "%s": -0.0}, {"flag": True}, {"a": 1e308, "b": 1e308}]
+    log = RunFolder(tmp_path).metrics
+    for values in lines:
+        log.append(1, values)
+    log.close()
+    expected = [json.dumps({"step": 1} | values) for values in lines]
+    assert (tmp_path / "metrics.jsonl").read_text().splitlines() == expected
+
+
 def test_a_log_torn_at_any_byte_loses_only_that_line(tmp_path):
     records = [{"step": step, "loss": step / 4} for step in (1, 2, 3)]
     lines = [json.dumps(record) + "\n" for record in records]
@@ -61,11 +71,13 @@ def test_rewind_splits_the_log_at_a_step(tmp_path_factory, steps, to, block):
         log.close()
 
 
-def test_rewind_passes_over_what_a_power_cut_leaves(tmp_path):
+def test_rewind_passes_over_what_a_power_cut_leaves(tmp_path, caplog):
     path = tmp_path / "metrics.jsonl"
     path.write_bytes(b'{"step": 1}\n{"step": 2}\n{"st\0\0\0\0": 4}\n7\n{"step": 5}\n\0\0\0')
     log = RunFolder(tmp_path).metrics
+    assert [record["step"] for record in log.read()] == [1, 2, 5]
     assert log.rewind(1) == [{"step": 2}, {"step": 5}]
+    assert "passed over 2 line" in caplog.text and "dropped 2 line" in caplog.text
     log.close()
     assert path.read_bytes() == b'{"step": 1}\n'
 

@@ -1,7 +1,9 @@
 """metrics.jsonl and events.jsonl: one JSON object a line, appended and never rewritten."""
 
 import contextlib
+import functools
 import json
+import logging
 import math
 import os
 import threading
@@ -10,12 +12,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot.folder import disk
-from surefoot.folder.document import Invalid, parse_json
+from surefoot.folder.document import Invalid
 from surefoot.folder.local import FileSource, make_folder, write_all
 from surefoot.folder.store import MISSING, Source, Store, explained, failure
 
+log = logging.getLogger("surefoot")
+
 _BLOCK_BYTES = 1 << 16
-_encode = json.JSONEncoder(allow_nan=False, default=str).encode
+_NUMBERS = frozenset({float, int})
+_encoder = json.JSONEncoder(allow_nan=False, default=str)
+_decoder = json.JSONDecoder(parse_constant=lambda name: None)
 
 
 class _Log:
@@ -43,15 +49,21 @@ class _Log:
 
     def read(self) -> Iterator[dict[str, Any]]:
         """Every record, oldest first. Torn and damaged lines are passed over."""
+        unreadable = 0
         # Invalid: a live run cut the file meanwhile.
         with explained("read", self._where), contextlib.suppress(*MISSING, Invalid):
             with self._source() as source:
                 rest = b""
                 for chunk in source.chunks():
                     *lines, rest = (rest + chunk).split(b"\n")
-                    yield from filter(None, map(_parse, lines))
+                    for line in lines:
+                        if record := _parse(line):
+                            yield record
+                        elif line.strip():
+                            unreadable += 1
             if record := _parse(rest):
                 yield record
+        self._warn(unreadable, "passed over")
 
     def sync(self) -> None:
         """Make every line so far durable. Other threads may append meanwhile."""
@@ -89,12 +101,7 @@ class _Log:
             disk.fsync_dir(self._store.root)
             self._name_synced = True
 
-    def _append(self, record: dict[str, Any]) -> None:
-        try:
-            text = _encode(record)
-        except ValueError:
-            text = _encode(_without_non_finite(record))
-        line = (text + "\n").encode()
+    def _append(self, line: bytes) -> None:
         try:
             fd = self._fd if self._whole and self._fd is not None else self._open()
             count = disk.write(fd, (line,))
@@ -149,6 +156,11 @@ class _Log:
         elif line:
             disk.truncate(fd, offset)
 
+    def _warn(self, lines: int, fate: str) -> None:
+        if lines:
+            message = '%s: %s %d line(s) that are not JSON objects with a whole "step".'
+            log.warning(message, self._where, fate, lines)
+
     def _source(self) -> Source:
         return self._store.open(self._name) if self._fd is None else FileSource(os.dup(self._fd))
 
@@ -157,15 +169,19 @@ class MetricsLog(_Log):
     """Steps never decrease in the file. One step may have several lines, with different keys."""
 
     def append(self, step: int, values: dict[str, Any]) -> None:
-        record = {"step": step, **values}
-        record["step"] = step
-        self._append(record)
+        numbers = (step, *values.values())
+        template = _template(*values)
+        # This runs at every step, and filling a template takes half the encoder's time.
+        if template and _NUMBERS.issuperset(map(type, numbers)) and math.isfinite(sum(numbers)):
+            self._append(template % numbers)
+        else:
+            self._append(_encode({"step": step, **values} | {"step": step}))
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Cut the lines after `step`, and return them oldest first. Reads only those lines."""
         with self._lock, explained("write", self._where):
             fd = self._open()
-            cut = []
+            cut, unreadable = [], 0
             with self._source() as source:
                 end = 0
                 for offset, line in _lines_backwards(source):
@@ -174,6 +190,9 @@ class MetricsLog(_Log):
                             end = offset + len(line) + 1
                             break
                         cut.append(record)
+                    elif line.strip():
+                        unreadable += 1
+            self._warn(unreadable, "dropped")
             if end < source.size:
                 disk.truncate(fd, end)
                 self._changed = True
@@ -201,13 +220,30 @@ class EventLog(_Log):
     """What happened to the run, in order of time. It is never cut."""
 
     def append(self, step: int, event: str, **fields: Any) -> None:
-        self._append({"step": step, "event": event, "time": round(time.time(), 3), **fields})
+        record = {"step": step, "event": event, "time": round(time.time(), 3), **fields}
+        self._append(_encode(record))
+
+
+def _encode(record: dict[str, Any]) -> bytes:
+    try:
+        text = _encoder.encode(record)
+    except ValueError:
+        text = _encoder.encode(_without_non_finite(record))
+    return (text + "\n").encode()
+
+
+@functools.lru_cache(maxsize=64)
+def _template(*keys: str) -> bytes | None:
+    if "step" in keys:
+        return None
+    names = (json.dumps(str(key)).replace("%", "%%") for key in ("step", *keys))
+    return ("{" + ", ".join(f"{name}: %r" for name in names) + "}\n").encode()
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:
     try:
-        record = parse_json(line)
-    except Invalid:
+        record = _decoder.decode(line.decode().removeprefix("\ufeff"))
+    except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) and type(record.get("step")) is int else None
 
