@@ -29,7 +29,7 @@ def build_model(settings: Settings) -> nn.Module:
         return (Decoder if causal else Encoder)(settings, Bytes.size)
     kind = "AutoModelForCausalLM" if causal else "AutoModelForMaskedLM"
     source = _source(settings.model)
-    with source._loading():
+    with source.loading():
         model = getattr(source.transformers, kind).from_pretrained(
             source.name, dtype=torch.float32, **source.load
         )

@@ -1,0 +1,169 @@
+"""Hugging Face models, by name or from a folder, with errors that say what to do."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+import surefoot
+from surefoot.errors import SurefootError, need
+from surefoot.recipes.files import Column
+
+log = logging.getLogger("surefoot")
+
+_WINDOW = 1024
+_BATCH_TOKENS = 2048
+_SOURCE_ARGUMENTS = ("revision", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
+
+
+def locate(name: str) -> str:
+    """A folder's absolute path, so that it is found from anywhere; a hub's name as it is."""
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.isdir(path) else name
+
+
+class Pretrained:
+    """The model `name`. `setting` chose it, `extra` installs transformers, `load` loads it."""
+
+    def __init__(
+        self, name: str, *, setting: str, extra: str, load: dict[str, Any] | None = None
+    ) -> None:
+        self.transformers = need("transformers", extra)
+        self.name, self.setting = locate(name), setting
+        # Left unset, transformers stops to ask whether it may run a repository's code.
+        self.load = {"trust_remote_code": False, **(load or {})}
+        self.source = {key: self.load[key] for key in _SOURCE_ARGUMENTS if key in self.load}
+
+    def config(self) -> Any:
+        with self.loading():
+            return self.transformers.AutoConfig.from_pretrained(self.name, **self.source)
+
+    def tokenizer(self) -> Any:
+        with self.loading():
+            tokenizer = self.transformers.AutoTokenizer.from_pretrained(self.name, **self.source)
+            # Without its files, transformers builds a tokenizer that knows no word.
+            if not set(tokenizer.get_vocab()) - set(tokenizer.all_special_tokens):
+                raise ValueError("It has no tokenizer files")
+        return tokenizer
+
+    def backbone(self) -> Any:
+        """The model without a head, in fp32 unless `load` says otherwise."""
+        with self.loading():
+            model, report = self.transformers.AutoModel.from_pretrained(
+                self.name, output_loading_info=True, **{"dtype": torch.float32, **self.load}
+            )
+        # These heads would get no gradient, and few checkpoints hold them.
+        heads = ("pooler", "contact_head")
+        for head in heads:
+            if isinstance(getattr(model, head, None), torch.nn.Module):
+                setattr(model, head, None)
+        missing = sorted(key for key in report["missing_keys"] if not key.startswith(heads))
+        if missing:
+            log.warning(
+                "%s lacks %d weights, which start at random: %s",
+                *(self.name, len(missing), ", ".join(missing[:5])),
+            )
+        return model
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Keep transformers quiet, and turn its failures into one that names the setting."""
+        from safetensors import SafetensorError
+
+        # Its own report lists the unused pretraining head as if that were a fault.
+        noise = self.transformers.utils.logging
+        verbosity = noise.get_verbosity()
+        noise.set_verbosity_error()
+        noise.disable_progress_bar()
+        try:
+            yield
+        except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
+            cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
+            raise SurefootError(
+                f"Cannot load {self.setting}={self.name}: {cause}. Give the name of a model on "
+                "the Hugging Face hub, or a folder with its config, weights and tokenizer."
+            ) from error
+        finally:
+            noise.set_verbosity(verbosity)
+
+
+def pool(states: torch.Tensor, mask: torch.Tensor, how: str) -> torch.Tensor:
+    """One vector for each row of right-padded tokens. Padding has no part in it."""
+    real = mask.bool().unsqueeze(-1)
+    if how == "first":
+        return states[:, 0]
+    if how == "last":
+        return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
+    if how == "max":
+        return states.masked_fill(~real, -torch.inf).amax(1)
+    return states.masked_fill(~real, 0).sum(1) / real.sum(1)
+
+
+def pad(tokens: list[Any], value: int) -> dict[str, torch.Tensor]:
+    """Right-padded `tokens` and their `mask`. A real token may equal the padding value."""
+    rows = [torch.as_tensor(row).long() for row in tokens]
+    padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=value)
+    lengths = torch.tensor([len(row) for row in rows])
+    return {"tokens": padded, "mask": (torch.arange(padded.shape[1]) < lengths[:, None]).long()}
+
+
+def infer(
+    model: torch.nn.Module, tokens: Sequence[Any], padding: int, device: str
+) -> Iterator[torch.Tensor]:
+    """`model(tokens, mask)` for each sample, in order, computed in batches of similar length."""
+    model.to(_device(device)).eval()
+    where = next(model.parameters()).device
+    for start in range(0, len(tokens), _WINDOW):
+        window = range(start, min(start + _WINDOW, len(tokens)))
+        waiting = sorted(window, key=lambda i: -len(tokens[i]))
+        outputs: dict[int, torch.Tensor] = {}
+        while waiting:
+            size = max(1, _BATCH_TOKENS // len(tokens[waiting[0]]))
+            chosen, waiting = waiting[:size], waiting[size:]
+            batch = pad([tokens[i] for i in chosen], padding)
+            with torch.no_grad():
+                output = model(batch["tokens"].to(where), batch["mask"].to(where))
+            outputs.update(zip(chosen, output.cpu(), strict=True))
+        yield from (outputs[i] for i in window)
+
+
+def _device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0]
+        raise SurefootError(f"device={name} cannot be used: {cause}. Try device=cpu.") from error
+
+
+def known_by(column: Column, trained_on: str | int | None) -> Column:
+    """`column`, also found by the name that it had in training. New input need not use it."""
+    if trained_on is None or str(trained_on).isdecimal():
+        return column
+    return replace(column, names=(str(trained_on), *column.names))
+
+
+def start_from(model: torch.nn.Module, source: str, setting: str) -> None:
+    """Load the weights of `source` that fit, and say which did not."""
+    report = surefoot.load_matching(model, os.path.expanduser(source))
+    if not report.loaded:
+        raise SurefootError(
+            f"No weight of {setting}={source} fits this model. "
+            "Choose the model that it was trained from."
+        )
+    log.info("%s=%s: loaded %d weights.", setting, source, len(report.loaded))
+    for kind in ("missing", "unused", "mismatched"):
+        if keys := list(getattr(report, kind)):
+            log.warning("%s: %d %s: %s", setting, len(keys), kind, ", ".join(map(str, keys[:10])))
+
+
+def strict_json(value: Any) -> str:
+    """One line of JSON, with null for numbers that are not finite."""
+    finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
+    return json.dumps(finite, ensure_ascii=False) + "\n"

@@ -1,0 +1,1 @@
+"""Classification and regression on protein sequences, with ESM-2 or SaProt."""

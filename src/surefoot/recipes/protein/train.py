@@ -1,0 +1,118 @@
+"""Train on labelled sequences, then test the best checkpoint."""
+
+import math
+from typing import Any
+
+import safetensors.torch
+import torch
+
+import surefoot
+from surefoot.errors import SurefootError
+from surefoot.recipes.job import Job, Outcome
+from surefoot.recipes.pretrained import start_from, strict_json
+from surefoot.recipes.protein import data, tasks
+from surefoot.recipes.protein.model import ProteinModel, describe, residue_limit, starting_encoder
+from surefoot.recipes.protein.settings import METRICS, Settings, fields_in
+
+_NEEDS = (
+    "a table of sequences and labels, a FASTA file with headers such as `>name label=1`, "
+    "or a folder with train, valid and test files"
+)
+_EXAMPLE = "sequence,label\nGLFDIVKKVVGALGSL,1\nMSTNPKPQRKTKRNTN,0"
+
+
+def train(job: Job[Settings]) -> Outcome:
+    settings = job.settings
+    path = job.need_data(_NEEDS, example=_EXAMPLE)
+    config, vocabulary = describe(settings)
+    splits, classes = data.read(path, settings, vocabulary)
+    task = tasks.task_of(splits, classes)
+    _check_metric_names(settings, task)
+
+    samples = {}
+    for split in ("train", "valid", "test"):
+        rows = getattr(splits, split)
+        tokens = data.encode(rows, vocabulary, residue_limit(settings, config), split)
+        samples[split] = [(t, task.target(r["label"])) for t, r in zip(tokens, rows, strict=True)]
+    for split in ("valid", "test"):
+        samples[split].sort(key=lambda sample: len(sample[0]))  # Less padding, the same metrics.
+
+    def build() -> ProteinModel:
+        model = ProteinModel(
+            starting_encoder(settings, config),
+            task.outputs,
+            pooling=settings.pooling,
+            frozen=settings.freeze_backbone,
+        )
+        if settings.init_from:
+            start_from(model, settings.init_from, "init_from")
+        return model
+
+    options = job.trainer_options(
+        data=splits.digest,
+        extra={"encoder": config, "tokens": vocabulary.tokens, "task": task.describe()},
+        metrics=task.metrics(),
+        best=settings.best or task.best,
+    )
+    trainer = surefoot.Trainer(job.folder(), build, task.loss, **options)
+    result = trainer.fit(
+        samples["train"],
+        samples["valid"],
+        collate_fn=data.Collate(vocabulary.pad),
+        lengths=[len(tokens) for tokens, _ in samples["train"]],
+        **job.fit_options(),
+    )
+
+    step = surefoot.status(job.folder())["best"]["scores"][0][0]
+    results: dict[str, Any] = {
+        "task": task.name,
+        "best_step": step,
+        "best_epoch": math.ceil(step / math.ceil(len(samples["train"]) / settings.batch_size)),
+        "train": {
+            name: result.metrics.get(f"train/{name}")
+            for name in METRICS[task.name]
+            if name != "loss"
+        },
+        "valid": trainer.evaluate(samples["valid"], which="best"),
+        "test": trainer.evaluate(samples["test"], which="best"),
+    }
+    written: dict[str, str | bytes] = {"results.json": strict_json(results)}
+    if settings.best_file:
+        written |= _best_file(job, settings.best_file, results, task)
+    return Outcome(_summary(results, task), written)
+
+
+def _check_metric_names(settings: Settings, task: tasks.Task) -> None:
+    used = fields_in(settings.best_file or "") | {(settings.best or task.best).partition(":")[2]}
+    for name in sorted(used - {"epoch", "step", *METRICS[task.name]}):
+        raise SurefootError(
+            f"The task is {task.name}, which has no {name}. "
+            f"In best and best_file, use {' or '.join(METRICS[task.name])}; or set task."
+        )
+
+
+def _best_file(
+    job: Job[Settings], template: str, results: dict[str, Any], task: tasks.Task
+) -> dict[str, bytes]:
+    fields = {"epoch": results["best_epoch"], "step": results["best_step"], **results["valid"]}
+    weights = surefoot.load_weights(job.folder(), "best")
+    notes = {**fields, **task.describe(), "pooling": job.settings.pooling}
+    metadata = {"format": "pt", "surefoot": strict_json(notes), **job.settings.info}
+    return {template.format(**fields): safetensors.torch.save(as_fp32(weights), metadata)}
+
+
+def as_fp32(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Integers, such as counts and positions, stay integers."""
+    return {key: w.float() if w.is_floating_point() else w for key, w in weights.items()}
+
+
+def _summary(results: dict[str, Any], task: tasks.Task) -> str:
+    names = [name for name in METRICS[task.name] if name != "loss"]
+    best = f"best checkpoint: epoch {results['best_epoch']}, step {results['best_step']}"
+    notes = {"train": "during the last epoch", "valid": best, "test": "best checkpoint"}
+    lines = [" " * 5 + "".join(f"{name:>10}" for name in names)]
+    for split, note in notes.items():
+        values = [results[split].get(name) for name in names]
+        cells = "".join(f"{'-' if value is None else f'{value:.3f}':>10}" for value in values)
+        lines.append(f"{split:<5}{cells}  ({note})")
+    return "\n".join(lines)

@@ -1,0 +1,73 @@
+"""The user's rows, and which of them each model sees."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from surefoot.errors import SurefootError
+from surefoot.recipes import files
+from surefoot.recipes.weak_to_strong.settings import Settings
+
+_TEXT = ("sentence", "review", "content", "txt", "document", "comment", "tweet", "input", "body")
+_LABEL = ("class", "target", "sentiment", "category", "hard_label", "y", "labels")
+
+
+def text_column(override: str | int | None) -> files.Column:
+    return files.Column("text", _TEXT, override=override)
+
+
+@dataclass(frozen=True)
+class Data:
+    """`rows` has four parts: "weak" and "labelled" share the training rows; "valid"; "test"."""
+
+    rows: dict[str, list[files.Row]]
+    classes: files.Classes
+    digest: str
+
+    def texts(self, part: str) -> list[str]:
+        return [row["text"] for row in self.rows[part]]
+
+    def truth(self, part: str) -> np.ndarray:
+        return np.array([self.classes.index(row["label"]) for row in self.rows[part]])
+
+    def one_hot(self, part: str) -> np.ndarray:
+        return (self.truth(part)[:, None] == np.arange(len(self.classes))).astype(np.float32)
+
+
+def read(path: Path, settings: Settings) -> Data:
+    label = files.Column("label", _LABEL, kind="label", override=settings.label_column)
+    splits = files.read_splits(
+        path,
+        [text_column(settings.text_column), label],
+        seed=settings.seed,
+        skip_bad_rows=settings.skip_bad_rows,
+    )
+    classes = files.Classes.of(splits.rows)
+    if len(classes) > max(20, len(splits.rows) / 2):
+        raise SurefootError(
+            f"{len(splits.rows):,} rows have {len(classes):,} different labels, which cannot be "
+            "classes. Name the column of classes with label_column=NAME."
+        )
+    if "confidence" in settings.losses and len(classes) != 2:
+        raise SurefootError(
+            f"The confidence loss is defined for two classes, and the data has {len(classes)}. "
+            "Use losses=cross-entropy,product."
+        )
+    train = splits.train
+    if len(train) < 2:
+        raise SurefootError("One training row cannot be shared between two models. Add rows.")
+    # Files are often sorted by class. A hash gives the same halves in every version of Python.
+    order = sorted(
+        range(len(train)),
+        key=lambda i: xxhash.xxh3_64_intdigest(f"weak:{settings.seed}:{i}".encode()),
+    )
+    size = min(max(round(settings.weak_share * len(train)), 1), len(train) - 1)
+    rows = {
+        "weak": [train[i] for i in sorted(order[:size])],
+        "labelled": [train[i] for i in sorted(order[size:])],
+        "valid": splits.valid,
+        "test": splits.test,
+    }
+    return Data(rows, classes, splits.digest)
