@@ -30,6 +30,7 @@ DATA = {
     "subclass": Doubled(X, Y),
     "subsets": Subset(Subset(TensorDataset(X, Y), [9, 1, 4, 7, 2, 0]), torch.tensor([5, 0, 3, 2])),
     "negative": Subset(TensorDataset(X, Y), [-1, 3, -5]),
+    "tuples": [(x, n, n / 2, str(n), (x, x.numpy())) for n, x in enumerate(X)],
     "list": [{"x": x, "name": str(n), "n": n} for n, x in enumerate(X)],
 }
 

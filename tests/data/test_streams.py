@@ -104,6 +104,16 @@ def test_every_epoch_is_whole_and_any_cursor_resumes_or_rolls_back(kind, size):
         assert contents(walk(feed, cursor, 4)) == contents(straight[done : done + 4])
 
 
+@pytest.mark.parametrize("kind", STATEFUL)
+def test_an_epoch_that_is_longer_than_the_last_is_whole(kind):
+    class Growing(kind):
+        def set_epoch(self, epoch):
+            self.size = 2 + 2 * epoch
+
+    batches = assert_resumes(lambda: Growing(2), 6, batch_size=2)
+    assert flat(ids(batches)) == [0, 1, 0, 1, 2, 3, 0, 1, 2, 3, 4, 5]
+
+
 def test_a_stream_that_counts_its_epochs_goes_on_counting():
     batches = assert_resumes(lambda: CountsEpochs(3), 6, batch_size=2)
     assert ids(batches) == [[0, 1], [2], [100, 101], [102], [200, 201], [202]]

@@ -4,6 +4,7 @@ A stream's state follows torchdata's protocol: `state_dict` and `load_state_dict
 set, on its iterator, or on both.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import islice, repeat
@@ -22,7 +23,8 @@ class Mark(TypedDict):
     batches: int
     done: bool
     state: dict[str, Any]
-    """The states of "dataset" and of "iterator", as far as they have one."""
+    """The states of "dataset" and of "iterator", as far as they have one. "spent" marks a final
+    state that leads back to the stream's end, not to a new start."""
 
 
 Chunk = tuple[list[tuple[Any, int]], Mark]
@@ -32,8 +34,8 @@ Chunk = tuple[list[tuple[Any, int]], Mark]
 def start_mark(previous: Mark | None = None) -> Mark:
     """An epoch's start. A stream that ran to its end keeps its state, which may count epochs."""
     state = {}
-    if previous is not None and previous["done"] and "dataset" in previous["state"]:
-        state["dataset"] = previous["state"]["dataset"]
+    if previous is not None and previous["done"]:
+        state = {name: value for name, value in previous["state"].items() if name != "iterator"}
     return Mark(batches=0, done=False, state=state)
 
 
@@ -72,8 +74,11 @@ class Reader:
             iterator, items = self._open(epoch, mark, index)
             while True:
                 done = len(items) < (self._width or 1)
+                parts = [] if done and self._loading.drop_last else self._collate(items)
                 mark = Mark(batches=mark["batches"] + 1, done=done, state=self._state(iterator))
-                yield ([] if done and self._loading.drop_last else self._collate(items)), mark
+                if done and self._stateful and self._training:
+                    mark["state"]["spent"] = self._is_spent(mark["state"]["dataset"])
+                yield parts, mark
                 if done:
                     break
                 items = self._pull(iterator, epoch, mark["batches"], index)
@@ -99,17 +104,25 @@ class Reader:
         if self._stateful and not self._untouched:
             # Hugging Face's initial state does not fit a worker's shards, but an empty one does.
             self._untouched = [{} if _is_hugging_face(self.dataset) else self._own_state()]
-        if not (starting and "dataset" in state):
-            return attempt()
-        # The last epoch's final state. Most streams start over from it; some only once they have
-        # been found empty; and some never do.
-        self.dataset.load_state_dict(deepcopy(state["dataset"]))
-        for _ in range(2):
-            iterator, items = attempt()
-            if items:
-                return iterator, items
-        self.rewind()
+        if starting and "dataset" in state and self._stateful:
+            set_epoch(self.dataset, self._seed, epoch)
+            self.dataset.load_state_dict(deepcopy(state["dataset"]))
+            if state["spent"]:
+                # Some streams start over once they have been read from there. Others never do.
+                reseed_in_epoch(self._seed, epoch, -2, index, Purpose.STREAM)
+                deque(_items(iter(self.dataset)), maxlen=0)
+                iterator, items = attempt()
+                if items:
+                    return iterator, items
+                self.rewind()
         return attempt()
+
+    def _is_spent(self, final_state: Any) -> bool:
+        # Hugging Face's state names its epoch, and is ignored in any other.
+        if _is_hugging_face(self.dataset):
+            return False
+        self.dataset.load_state_dict(deepcopy(final_state))
+        return not list(islice(_items(iter(self.dataset)), 1))
 
     def _pull(self, iterator: Iterator[Any], epoch: int, number: int, index: int) -> list[Any]:
         reseed_in_epoch(self._seed, epoch, number, index, Purpose.STREAM)

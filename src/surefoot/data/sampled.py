@@ -104,8 +104,8 @@ class SampledFeed(Feed):
 
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
         if cursor.sample is None and self._steps:
-            epochs, batch = divmod(cursor.batch, self._steps)
-            cursor = Cursor(cursor.epoch + epochs, batch, None)
+            epochs, number = divmod(cursor.batch, self._steps)
+            cursor = Cursor(cursor.epoch + epochs, number, None)
         if self._training:
             set_epoch(self._dataset, self._seed, cursor.epoch)
         used = False

@@ -12,6 +12,7 @@ from torch.utils.data import (
     Subset,
     TensorDataset,
     default_collate,
+    get_worker_info,
 )
 from xxhash import xxh3_64_hexdigest
 
@@ -47,7 +48,8 @@ class Source:
             positions = keys if isinstance(keys, np.ndarray) else _positions(keys)
             if positions is not None:
                 return self._table.take(positions)  # No user code runs, so no seed is needed.
-        reseed_in_epoch(self._seed, epoch, number, index, Purpose.LOAD)
+        if type(self.dataset) is not list or self._collate_fn is not None:
+            reseed_in_epoch(self._seed, epoch, number, index, Purpose.LOAD)
         if not self._batched:
             return collate(self.dataset[keys], self._collate_fn)
         if isinstance(keys, np.ndarray):
@@ -64,12 +66,27 @@ def collate(samples: Any, collate_fn: Collate | None) -> Any:
         # until the next resume, and only without workers.
         return copied(collate_fn(samples))
     try:
-        return default_collate(samples)
-    except (RuntimeError, TypeError) as error:
+        return _stack(samples)
+    except (RuntimeError, TypeError, ValueError) as error:
         raise SurefootError(
             f"The samples cannot be stacked into a batch: {error}. "
             "Pass collate_fn=, a function that makes a batch from a list of samples."
         ) from error
+
+
+def _stack(samples: Any) -> Any:
+    """`default_collate`, with a short cut for the usual sample: a tuple of tensors and numbers."""
+    # In a worker, `default_collate` saves a copy by stacking straight into shared memory.
+    if type(samples) is not list or type(samples[0]) is not tuple or get_worker_info():
+        return default_collate(samples)
+    return [
+        torch.stack(column) if _is_plain(column[0]) else default_collate(column)  # type: ignore[arg-type]
+        for column in zip(*samples, strict=True)
+    ]
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout is torch.strided and not value.is_nested
 
 
 class _Table:
@@ -90,7 +107,7 @@ class _Table:
                 return None
             rows, dataset = chosen if rows is None else chosen[rows], dataset.dataset
         tensors = dataset.tensors if type(dataset) is TensorDataset else (dataset,)
-        if all(type(t) is torch.Tensor and t.layout is torch.strided and t.is_cpu for t in tensors):
+        if all(_is_plain(t) and t.is_cpu for t in tensors):
             return cls(tensors, type(dataset) is not TensorDataset, rows)
         return None
 
