@@ -1,5 +1,6 @@
 """Small agreements between processes. Every process must make the same calls in the same order."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,6 +20,10 @@ class Group:
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, by rank, on every process."""
+        return [value]
+
+    def exchange(self, value: Any) -> list[Any]:
+        """`gather` for small JSON values, in one collective: quick enough for every step."""
         return [value]
 
     def broadcast(self, value: T) -> T:
@@ -66,11 +71,26 @@ class ProcessGroup(Group):
         self.size = dist.get_world_size()
         self._handle = dist.new_group(backend="gloo")
         self._side: Group | None = None
+        self._room = 256
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._handle)
         return values
+
+    def exchange(self, value: Any) -> list[Any]:
+        text = json.dumps(value).encode()
+        while True:
+            # Too long a value sends its length instead, and all go again with more room.
+            message = text if len(text) <= self._room else b"#%d" % len(text)
+            mine = torch.frombuffer(bytearray(message.ljust(self._room)), dtype=torch.uint8)
+            rows = [torch.empty_like(mine) for _ in range(self.size)]
+            dist.all_gather(rows, mine, group=self._handle)
+            texts = [row.numpy().tobytes() for row in rows]
+            lengths = [int(each[1:]) for each in texts if each.startswith(b"#")]
+            if not lengths:
+                return [json.loads(each) for each in texts]
+            self._room = 2 * max(lengths)
 
     def broadcast(self, value: T) -> T:
         box = [value]

@@ -8,6 +8,13 @@ import torch.distributed as dist
 from surefoot.group.group import Group, ProcessGroup
 
 
+def launched_size() -> int:
+    """How many processes `join` will find."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
 def join() -> Group:
     """The user's process group, else torchrun's, else a group of one."""
     if not dist.is_available():

@@ -1,0 +1,103 @@
+"""Tensors that training leaves alone, which are written once and shared between checkpoints."""
+
+import contextlib
+from collections.abc import Iterator
+
+from surefoot.checkpoint.snapshot import Part, Snapshot
+from surefoot.errors import Damage, StorageError
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.manifest import FileRecord, Manifest, Piece
+from surefoot.folder.staging import Staging
+
+PREFIX = "frozen-"
+
+
+class Frozen:
+    """One process's frozen parts: those that needed no gradient at first, and still hash as then.
+
+    With `reference`, only their hashes are stored.
+    """
+
+    def __init__(self, rank: int, *, reference: bool) -> None:
+        self._file = f"{PREFIX}{rank:05d}.safetensors"
+        self._reference = reference
+        self._hashes: dict[str, str] | None = None
+        self._source: tuple[int, FileRecord] | None = None
+
+    def inherit(self, manifest: Manifest) -> None:
+        """Go on sharing what a loaded checkpoint shares."""
+        file = None if self._reference else self._file
+        hashes = {piece.key: piece.checksum for _, piece in pieces_in(manifest, file)}
+        self._hashes = hashes if hashes or self._reference else None
+        self._source = (manifest.step, manifest.files[file]) if hashes and file else None
+
+    def select(self, snapshot: Snapshot) -> list[Part]:
+        """The parts to share. Hashing them costs less than copying them would."""
+        if self._hashes is None:
+            parts = [part for part in snapshot.parts if part.frozen]
+            hashes = {part.key: part.checksum() for part in parts}
+        else:
+            known = self._hashes
+            parts = [p for p in snapshot.parts if p.key in known and p.checksum() == known[p.key]]
+            hashes = {part.key: known[part.key] for part in parts}
+        if hashes != self._hashes:
+            # The file holds exactly the shared parts, so that a model can always rebuild it.
+            self._hashes, self._source = hashes, None
+        return sorted(parts, key=lambda part: part.key)
+
+    @property
+    def on_disk(self) -> bool:
+        """Whether `store` will need none of the selected parts' bytes."""
+        return self._reference or self._source is not None
+
+    def store(
+        self, staging: Staging, parts: list[Part]
+    ) -> tuple[dict[str, FileRecord], list[tuple[Part, Piece]]]:
+        hashes, file = self._hashes or {}, None if self._reference else self._file
+        pieces = [(p, Piece(file, p.key, p.start, p.stop, hashes[p.key])) for p in parts]
+        if file is None or not parts:
+            return {}, pieces
+        if self._source and staging.link(file, self._source[0]):
+            return {file: self._source[1]}, pieces
+        record, written = staging.write(file, [part.blob() for part in parts])
+        if written != hashes:
+            raise StorageError("A frozen tensor changed while it was being saved. Run again.")
+        return {file: record}, pieces
+
+    def committed(self, step: int, files: dict[str, FileRecord]) -> None:
+        if self._file in files:
+            self._source = (step, files[self._file])
+
+
+def pieces_in(manifest: Manifest, file: str | None) -> Iterator[tuple[str, Piece]]:
+    for name, record in manifest.tensors.items():
+        yield from ((name, piece) for piece in record.pieces if piece.file == file)
+
+
+def in_memory(snapshot: Snapshot, manifest: Manifest, file: str | None) -> dict[str, Part]:
+    """The pieces of a file, or of no file, that live tensors hold unchanged, by key."""
+    live: dict[str, list[Part]] = {}
+    for part in snapshot.parts:
+        for name in part.names:
+            live.setdefault(name, []).append(part)
+    found = {}
+    for name, piece in pieces_in(manifest, file):
+        for part in live.get(name, []):
+            if piece.key not in found and part.start <= piece.start and piece.stop <= part.stop:
+                candidate = part.within(piece.start, piece.stop)
+                if candidate.checksum() == piece.checksum:
+                    found[piece.key] = candidate
+    return found
+
+
+def repair(folder: RunFolder, manifest: Manifest, file: str, snapshot: Snapshot) -> bool:
+    """Write a damaged frozen file again from the model in memory, if that matches."""
+    found = in_memory(snapshot, manifest, file)
+    if any(piece.key not in found for _, piece in pieces_in(manifest, file)):
+        return False
+    blobs = [found[key].blob() for key in sorted(found)]
+    for step in folder.steps():  # hard links share the damage
+        with contextlib.suppress(Damage):
+            if list(pieces_in(folder.manifest(step), file)) == list(pieces_in(manifest, file)):
+                folder.rewrite(step, file, blobs)
+    return True

@@ -1,0 +1,212 @@
+"""The user's live objects: what to save from each, and how to put it back in place."""
+
+import random
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surefoot.checkpoint import modules, optimizers
+from surefoot.checkpoint.tensors import Stored, is_distributed
+from surefoot.checkpoint.tree import map_leaves, materialise
+from surefoot.errors import SurefootError
+
+T = TypeVar("T")
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_CONTAINERS = (dict, list, set, deque, Tensor, np.ndarray)
+
+
+class Entry(ABC):
+    """State that captures and restores itself, for engines that keep it in their own layout."""
+
+    per_process = False
+
+    @abstractmethod
+    def capture(self) -> Any:
+        """Nested values, which may hold `Shard`s."""
+
+    @abstractmethod
+    def restore(self, saved: Any) -> None:
+        """Take back what `capture` gave, with each tensor as an unread `Stored`."""
+
+    def differences(self, saved: Any) -> list[str]:
+        """Why `saved` cannot be restored, if it cannot."""
+        return []
+
+
+class State:
+    """Named entries. Names that start with an underscore are surefoot's own."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        self.entries = {name: value for name, value in entries.items() if value is not None}
+        for name, value in self.entries.items():
+            if not (_is_stateful(value) or isinstance(value, (Entry, *_GENERATORS, *_CONTAINERS))):
+                raise SurefootError(
+                    f"state[{name!r}] is a {type(value).__qualname__}, which cannot be restored in "
+                    "place. Put plain values in a dict, as in state={'counters': {'best': 0.0}}, "
+                    "or give the object state_dict() and load_state_dict() methods."
+                )
+
+    def find(self, kind: type[T]) -> Iterator[tuple[str, T]]:
+        """Every object of a kind, also inside dicts and lists, with its path."""
+        for name, value in self.entries.items():
+            yield from _find(value, name, kind)
+
+    def parameter_names(self) -> dict[Tensor, str]:
+        """The model's parameters by their bare keys, and all others by entry and key."""
+        names: dict[Tensor, str] = {}
+        for path, module in sorted(self.find(nn.Module), key=lambda item: item[0] != "model"):
+            prefix = "" if path == "model" else f"{path}/"
+            for key, parameter in module.named_parameters():
+                names.setdefault(parameter, prefix + modules.bare_key(module, key))
+        for path, tensor in self.find(Tensor):
+            names.setdefault(tensor, f"{path}/")
+        return names
+
+    def per_process(self, name: str) -> bool:
+        """Whether processes may differ in an entry. They agree on models and optimizers."""
+        value = self.entries[name]
+        if isinstance(value, Entry):
+            return value.per_process
+        return not any(_find(value, name, nn.Module)) and not any(_find(value, name, Optimizer))
+
+    def capture(self) -> dict[str, Any]:
+        """Each entry as nested values. Tensors are the live ones, not copies."""
+        names = self.parameter_names()
+
+        def capture_leaf(value: Any) -> Any:
+            if isinstance(value, Entry):
+                return value.capture()
+            if isinstance(value, nn.Module):
+                return modules.capture(value)
+            if isinstance(value, Optimizer):
+                return optimizers.capture(value, names)
+            if isinstance(value, _GENERATORS):
+                return _generator_state(value)
+            return value.state_dict() if _is_stateful(value) else value
+
+        return {name: map_leaves(value, capture_leaf) for name, value in self.entries.items()}
+
+    def differences(self, name: str, saved: Any) -> list[str]:
+        """Why an entry cannot take its saved value, if it cannot."""
+        return list(_differences(self.entries[name], saved, name, self.parameter_names()))
+
+    def restore(self, saved: Mapping[str, Any]) -> None:
+        """Put the given entries back, in place."""
+        names = self.parameter_names()
+        for name, live in self.entries.items():
+            if name in saved and _restore(live, saved[name], names) is not live:
+                raise SurefootError(
+                    f"state[{name!r}] has another type or shape than the one that was saved. "
+                    "Put it in a dict, so that it can be replaced when the run resumes."
+                )
+
+
+def _is_stateful(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _children(value: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        yield from value.items()
+    elif isinstance(value, list | tuple):
+        yield from enumerate(value)
+
+
+def _find(value: Any, path: str, kind: type[T]) -> Iterator[tuple[str, T]]:
+    if isinstance(value, kind):
+        yield path, value
+    for key, child in _children(value):
+        yield from _find(child, f"{path}/{key}", kind)
+
+
+def _differences(live: Any, saved: Any, path: str, names: optimizers.Names) -> Iterator[str]:
+    found = []
+    if isinstance(live, Entry):
+        found = live.differences(saved)
+    elif isinstance(live, nn.Module | Optimizer) and not isinstance(saved, dict):
+        found = ["it was saved as another kind of object"]
+    elif isinstance(live, nn.Module):
+        found = modules.differences(modules.capture(live), saved)
+    elif isinstance(live, Optimizer):
+        found = optimizers.differences(live, saved, names)
+    yield from (f"{path}: {difference}" for difference in found)
+    old = dict(_children(saved))
+    for key, child in _children(live):
+        if key in old:
+            yield from _differences(child, old[key], f"{path}/{key}", names)
+
+
+def _restore(live: Any, saved: Any, names: optimizers.Names) -> Any:
+    """Restore `live` in place and return it, or else return the value to put in its place."""
+    if isinstance(live, Entry):
+        live.restore(saved)
+    elif isinstance(live, nn.Module):
+        modules.restore(live, saved)
+    elif isinstance(live, Optimizer):
+        optimizers.restore(live, saved, names)
+    elif isinstance(live, _GENERATORS):
+        _set_generator_state(live, materialise(saved))
+    elif _is_stateful(live):
+        live.load_state_dict(_sharded_like(live.state_dict(), saved))
+    elif isinstance(live, Tensor) and isinstance(saved, Stored):
+        if not saved.fits(live):
+            live.data = live.new_empty(saved.shape, dtype=saved.dtype)
+        saved.read_into(live)
+    elif isinstance(live, np.ndarray) and live.shape == getattr(saved, "shape", None):
+        live[...] = saved
+    elif isinstance(live, dict) and isinstance(saved, dict):
+        values = {key: _restore(live.get(key), item, names) for key, item in saved.items()}
+        live.clear()
+        for key, value in values.items():  # not update(), which a Counter reads as "add"
+            live[key] = value
+    elif isinstance(live, list | tuple | deque) and type(saved) is type(live):
+        old = dict(enumerate(live))
+        items = [_restore(old.get(index), item, names) for index, item in enumerate(saved)]
+        if isinstance(live, tuple):
+            return tuple(items)
+        live.clear()
+        live.extend(items)
+    elif isinstance(live, set) and isinstance(saved, set):
+        live.clear()
+        live.update(saved)
+    else:
+        return materialise(saved)
+    return live
+
+
+def _sharded_like(template: Any, saved: Any) -> Any:
+    """Read `saved`, sharding each tensor whose counterpart in `template` is sharded."""
+    if is_distributed(template) and isinstance(saved, Stored):
+        tensor = torch.empty_like(template)
+        saved.read_into(tensor)
+        return tensor
+    counterparts = dict(_children(template))
+    if type(saved) is list:
+        return [_sharded_like(counterparts.get(index), item) for index, item in enumerate(saved)]
+    if isinstance(saved, dict):
+        for key, item in saved.items():
+            saved[key] = _sharded_like(counterparts.get(key), item)
+        return saved
+    return materialise(saved)
+
+
+def _generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
