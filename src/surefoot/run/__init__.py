@@ -1,0 +1,1 @@
+"""Run: when to save and stop, signals, logging, progress."""

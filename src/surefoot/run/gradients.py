@@ -1,0 +1,108 @@
+"""Gradients that the user's loop has left for a later step to use."""
+
+import time
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surefoot.checkpoint.state import Entry, State
+from surefoot.checkpoint.tensors import is_distributed, shard_of
+from surefoot.group import Group
+
+_LONGEST_WAIT_STEPS = 64
+_LONGEST_WAIT_TO_STOP_SECONDS = 10.0
+
+
+class Gradients(Entry):
+    """Holds saves back during accumulation, and saves the gradients that outlast the wait.
+
+    It also saves which parameters the loop has frozen or unfrozen since the start.
+    """
+
+    per_process = True
+
+    def __init__(self, state: State, group: Group) -> None:
+        self.stepped = False  # whether an optimizer stepped in this step
+        self._group = group
+        self._parameters = {name: p for p, name in state.parameter_names().items() if p.is_leaf}
+        self._trainable = {name: p.requires_grad for name, p in self._parameters.items()}
+        self._optimizers = [optimizer for _, optimizer in state.find(Optimizer)]
+        self._used: list[tuple[weakref.ref[Tensor], int]] = []
+        self._waited = 0
+        self._stopping_since: float | None = None
+        self._hooks = [each.register_step_post_hook(self._note) for each in self._optimizers]
+
+    def _stamps(self) -> list[tuple[weakref.ref[Tensor], int]]:
+        gradients = (parameter.grad for parameter in self._parameters.values())
+        return [(weakref.ref(grad), grad._version) for grad in gradients if grad is not None]
+
+    def _note(self, *_: Any) -> None:
+        self.stepped = True
+        # With several optimizers, one's stale gradients may be another's pending ones.
+        if len(self._optimizers) == 1:
+            self._used = self._stamps()
+
+    def _pending(self) -> dict[str, Tensor]:
+        """Gradients that no optimizer step has used as they are now."""
+        used = {(id(grad()), version) for grad, version in self._used}
+        return {
+            name: grad
+            for name, parameter in self._parameters.items()
+            if (grad := parameter.grad) is not None and (id(grad), grad._version) not in used
+        }
+
+    def hold(self, stopping: bool) -> bool:
+        """Whether a due save should wait for the next step."""
+        patient = bool(self._optimizers) and self._waited < _LONGEST_WAIT_STEPS
+        if stopping:
+            self._stopping_since = self._stopping_since or time.monotonic()
+            patient &= time.monotonic() - self._stopping_since < _LONGEST_WAIT_TO_STOP_SECONDS
+        waits = patient and not self.stepped and not all(map(_is_zero, self._pending().values()))
+        waits = self._group.any(waits)
+        self._waited = self._waited + 1 if waits else 0
+        return waits
+
+    def capture(self) -> dict[str, Any]:
+        pending = self._pending()
+        # A spent gradient comes back as zeros, as zero_grad(set_to_none=False) would leave it.
+        # Processes must agree on which sharded tensors exist, so those are saved either way.
+        matter = {name for name, g in pending.items() if is_distributed(g) or not _is_zero(g)}
+        return {
+            "pending": {name: grad for name, grad in pending.items() if name in matter},
+            "zero": [
+                name
+                for name, parameter in self._parameters.items()
+                if parameter.grad is not None and name not in matter
+            ],
+            "requires_grad": {
+                name: parameter.requires_grad
+                for name, parameter in self._parameters.items()
+                if parameter.requires_grad != self._trainable[name]
+            },
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        zero = set(saved["zero"])
+        for name, parameter in self._parameters.items():
+            if name in saved["requires_grad"]:
+                parameter.requires_grad_(saved["requires_grad"][name])
+            pending = saved["pending"].get(name)
+            if isinstance(pending, Tensor):  # sparse
+                parameter.grad = pending.to(parameter.device)
+            elif pending is not None or name in zero:
+                parameter.grad = torch.zeros_like(parameter)
+                if pending is not None:
+                    pending.read_into(parameter.grad)
+            else:
+                parameter.grad = None
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def _is_zero(grad: Tensor) -> bool:
+    return not grad.is_sparse and not any(part.any() for _, part in shard_of(grad).parts)

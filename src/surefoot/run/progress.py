@@ -1,0 +1,104 @@
+"""Progress for people: a bar in a terminal or a notebook, plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+log = logging.getLogger("surefoot")
+
+_FIRST_LINE_SECONDS = 5.0
+_LONGEST_GAP_SECONDS = 60.0
+
+
+class _Fallback(logging.Handler):
+    """Shows notices on stderr, for as long as the program sets up no logging of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if len(log.handlers) == 1 and not logging.root.handlers:
+            try:
+                print(f"surefoot: {self.format(record)}", file=sys.stderr, flush=True)
+            except (OSError, ValueError):
+                self.handleError(record)
+
+
+def show_notices() -> None:
+    if not log.handlers:
+        log.addHandler(_Fallback())
+    if log.level == logging.NOTSET:
+        log.setLevel(logging.INFO)
+
+
+class Progress:
+    def __init__(self, step: int, total: int | None) -> None:
+        self._total = total
+        self._first_step = step
+        self._began = self._shown = time.monotonic()
+        self._gap = _FIRST_LINE_SECONDS
+        self._bar = _open_bar(step, total) if _interactive() else None
+
+    def show(
+        self,
+        step: int,
+        epoch: int | None,
+        loss: object,
+        samples: int,
+        seconds: Mapping[str, float],
+        *,
+        final: bool = False,
+    ) -> None:
+        """`samples` and `seconds` are totals since this start."""
+        now = time.monotonic()
+        if step <= self._first_step:
+            return
+        if self._bar is None and not final and now - self._shown < self._gap:
+            return
+        elapsed = max(now - self._began, 1e-9)
+        speed = (step - self._first_step) / elapsed
+        fields = [f"step {step}" + (f"/{self._total}" if self._total else "")]
+        if epoch is not None:
+            fields.append(f"epoch {epoch + 1}")
+        if isinstance(loss, float):
+            fields.append(f"loss {loss:.4g}")
+        fields.append(f"{samples / elapsed:,.1f} samples/s" if samples else f"{speed:,.1f} steps/s")
+        if self._total and not final:
+            fields.append(f"{timedelta(seconds=round(max(0, self._total - step) / speed))} left")
+        shares = " ".join(f"{k} {v / elapsed:.0%}" for k, v in seconds.items() if v > elapsed / 200)
+        if self._bar is None:
+            self._shown, self._gap = now, min(self._gap * 1.25, _LONGEST_GAP_SECONDS)
+            log.info("%s  (%s)", "  ".join(fields), shares)
+        else:
+            text = "  ".join(fields)
+            task = self._bar.task_ids[0]
+            self._bar.update(task, completed=step, description=text, shares=shares, refresh=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+
+def _interactive() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
+def _open_bar(step: int, total: int | None) -> Any:
+    from rich import progress
+    from rich.console import Console
+    from rich.table import Column
+
+    bar = progress.Progress(
+        progress.BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=6)),
+        progress.TextColumn("{task.description}", markup=False),
+        progress.TextColumn(
+            "{task.fields[shares]}", "dim", markup=False, table_column=Column(ratio=2, no_wrap=True)
+        ),
+        console=Console(stderr=True, force_jupyter=False, force_terminal=True),
+        auto_refresh=False,  # a refresh thread could hold a lock at the moment workers fork
+        redirect_stdout=sys.stdout.isatty(),
+        expand=True,
+    )
+    bar.add_task("", total=total, completed=step, shares="")
+    bar.start()
+    return bar

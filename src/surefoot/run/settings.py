@@ -1,0 +1,138 @@
+"""What a run was started with, and how a later start differs from it."""
+
+import platform
+from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from surefoot.checkpoint.optimizers import IMPLEMENTATION
+from surefoot.checkpoint.state import State
+from surefoot.errors import SurefootError
+from surefoot.run.options import as_json
+
+_ABSENT = "not set"
+_SCHEDULER_PROGRESS = {
+    *("last_epoch", "base_lrs", "best", "num_bad_epochs", "cooldown_counter", "T_i", "T_cur"),
+    "mode_worse",
+}
+
+# Training changes these objects, and a notebook may pass the same ones to the same run again.
+_FIRST_SEEN: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
+
+def as_built(state: State, run_id: str) -> dict[str, Any]:
+    """The settings of each optimizer and scheduler, as they were when this run first saw it."""
+    described: dict[str, Any] = {}
+    for kind, describe in ((Optimizer, _optimizer), (LRScheduler, _scheduler)):
+        for path, item in state.find(kind):
+            seen = _FIRST_SEEN.setdefault(item, {})
+            if run_id not in seen:
+                seen[run_id] = describe(item)  # type: ignore[arg-type]
+            described[path] = seen[run_id]
+    return described
+
+
+def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
+    unlisted = {"params", "param_names", "initial_lr", *IMPLEMENTATION}
+    groups = [
+        _recordable({**group, "lr": group.get("initial_lr", group.get("lr"))}, unlisted)
+        for group in optimizer.param_groups
+    ]
+    return {"name": type(optimizer).__name__, "groups": groups}
+
+
+def _scheduler(scheduler: LRScheduler) -> dict[str, Any]:
+    fields = vars(scheduler)
+    unlisted = {key for key in fields if key.startswith("_")} - {"_milestones"}
+    described = _recordable(fields, unlisted | _SCHEDULER_PROGRESS)
+    if inner := fields.get("_schedulers"):
+        described["schedulers"] = [_scheduler(each) for each in inner]
+    return {"name": type(scheduler).__name__, **described}
+
+
+def _recordable(fields: Mapping[str, Any], unlisted: set[str]) -> dict[str, Any]:
+    described = {}
+    for key, value in fields.items():
+        try:
+            if key not in unlisted:
+                described[key] = as_json(value, key)
+        except SurefootError:
+            continue  # a function or an object: part of the code, which no resume can compare
+    return described
+
+
+def environment(state: State, processes: int, deterministic: bool) -> dict[str, Any]:
+    """What must stay the same for the same bits, though not for the same samples."""
+    tensors = [p for _, module in state.find(nn.Module) for p in module.parameters()]
+    tensors += [tensor for _, tensor in state.find(Tensor)]
+    devices = {_device_kind(device) for device in {tensor.device for tensor in tensors}}
+    groups = [group for _, optimizer in state.find(Optimizer) for group in optimizer.param_groups]
+    return {
+        "python": ".".join(platform.python_version_tuple()[:2]),
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "device": ", ".join(sorted(devices)) or "cpu",
+        "dtype": ", ".join(sorted({str(tensor.dtype) for tensor in tensors})),
+        "threads": torch.get_num_threads(),
+        "processes": processes,
+        "optimizer kernel": sorted({k for g in groups for k in IMPLEMENTATION if g.get(k)}),
+        "deterministic": deterministic or torch.are_deterministic_algorithms_enabled(),
+    }
+
+
+def _device_kind(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"cuda ({torch.cuda.get_device_name(device)})"
+    if device.type == "cpu":
+        return f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+    return device.type
+
+
+def why_not_same_bits(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The reasons why a resume keeps the samples and the state, but perhaps not the bits."""
+    free = ("processes", "strategy") if old.get("elastic_bits") and new.get("elastic_bits") else ()
+    shared = [key for key in new if key in old and key not in free]
+    reasons = list(differences({k: old[k] for k in shared}, {k: new[k] for k in shared}))
+    if not new["deterministic"] and not new["device"].startswith("cpu"):
+        reasons.append("GPU kernels repeat only with deterministic=True")
+    return reasons
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    """Each changed setting by name, with both values."""
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        for key in {**old, **new}:
+            inner = f"{path}.{key}" if path else key
+            yield from differences(old.get(key, _ABSENT), new.get(key, _ABSENT), inner)
+    elif _same_length_lists(old, new) and all(isinstance(item, Mapping) for item in old):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, f"{path}[{index}]")
+    elif old != new:
+        yield f"{path} was {_short(old)}, and is now {_short(new)}"
+
+
+def _same_length_lists(old: Any, new: Any) -> bool:
+    return isinstance(old, list) and isinstance(new, list) and len(old) == len(new)
+
+
+def _short(value: Any) -> str:
+    text = value if value is _ABSENT else repr(value)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def refusal(location: str, changes: list[str], step: int) -> SurefootError:
+    listed = [f"  {change}" for change in changes[:12]]
+    if len(changes) > len(listed):
+        listed.append(f"  and {len(changes) - len(listed)} more")
+    return SurefootError(
+        f"{location} holds a run with other settings:\n" + "\n".join(listed) + "\n"
+        "Put them back to resume it. To go on with the new ones, use "
+        f"`surefoot branch {location} --step {step} --out NEW`. "
+        "To start over, choose a new folder or pass fresh=True (--fresh)."
+    )
