@@ -1,0 +1,39 @@
+"""The engines that a Trainer can run on. Nothing outside this package branches on which."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from inspect import signature
+from typing import Any
+
+from surefoot.errors import SurefootError, nearest
+from surefoot.group import launched_size
+from surefoot.strategies.base import Job, Learner, Strategy
+
+__all__ = ["Job", "Learner", "Strategy", "make_strategy"]
+
+_CLASSES = {
+    "single": "base.Strategy",
+    "ddp": "ddp.DDP",
+    "fsdp": "fsdp.FSDP",
+    "deepspeed": "deepspeed.DeepSpeed",
+    "swarm": "swarm.Swarm",
+}
+
+
+def make_strategy(spec: str | Mapping[str, Any] | Strategy) -> Strategy:
+    """A strategy from its name, or from {"name": ..., its options}."""
+    if isinstance(spec, Strategy):
+        return spec
+    options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    name = options.pop("name", "auto")
+    if name == "auto":
+        name = "ddp" if launched_size() > 1 else "single"
+    if not isinstance(name, str) or name not in _CLASSES:
+        raise SurefootError(f"There is no strategy {name!r}. {nearest(name, ['auto', *_CLASSES])}")
+    module, _, class_name = _CLASSES[name].partition(".")
+    kind = getattr(import_module(f"{__name__}.{module}"), class_name)
+    known = signature(kind).parameters
+    for key in options.keys() - known.keys():
+        hint = nearest(key, known) if known else "It has none."
+        raise SurefootError(f"The {name} strategy has no option {key!r}. {hint}")
+    return kind(**options)

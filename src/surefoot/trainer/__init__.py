@@ -1,0 +1,1 @@
+"""Trainer: the step, accumulation, evaluation, phases, the guard, and optimizers by name."""

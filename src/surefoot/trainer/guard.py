@@ -1,0 +1,150 @@
+"""What to do about bad steps. It decides from the run's state alone, never from when saves came."""
+
+import math
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from surefoot.checkpoint.state import Entry
+from surefoot.data import Batch
+from surefoot.errors import SurefootError, TrainingError, nearest
+from surefoot.run.options import positive, required
+
+MOST_SKIPS_IN_A_ROW = 10
+WINDOW = "it leads up to a spike"
+_LEAST_HISTORY = 10
+_FIRST_LOSS_SCALE = 2.0**16
+_STEPS_TO_RAISE_SCALE = 2000
+
+
+class Rollback(Exception):
+    """Go back to the newest checkpoint up to a step. Every process raises it together."""
+
+    def __init__(self, at_most: int, reason: str) -> None:
+        self.at_most, self.reason = at_most, reason
+
+
+@dataclass(frozen=True)
+class Spike:
+    """A loss more than `deviations` above the median of the last `history` steps."""
+
+    deviations: float = 8.0
+    window: int = 5
+    history: int = 50
+
+    def is_spike(self, loss: float, recent: list[float]) -> bool:
+        if len(recent) < _LEAST_HISTORY:
+            return False
+        median = statistics.median(recent)
+        # The median deviation, scaled to match a standard one. A flat loss still gets some room.
+        spread = 1.4826 * statistics.median(abs(each - median) for each in recent)
+        return loss > median + self.deviations * max(spread, 0.05 * abs(median), 1e-12)
+
+
+def parse_spike(spec: Any) -> Spike | None:
+    if spec is None or isinstance(spec, bool):
+        return Spike() if spec else None
+    options = dict(spec) if isinstance(spec, Mapping) else {"deviations": spec}
+    known = [each.name for each in fields(Spike)]
+    for key in options.keys() - known:
+        raise SurefootError(f"spike has no option {key!r}. {nearest(key, known)}")
+    spike = Spike(**options)
+    return Spike(
+        positive("spike's deviations", spike.deviations),
+        required("spike's window", spike.window),
+        required("spike's history", spike.history, least=_LEAST_HISTORY),
+    )
+
+
+class Guard(Entry):
+    """Steps are numbered here as in the log: the first is 1."""
+
+    def __init__(self, spike: Spike | None, *, fp16: bool) -> None:
+        self.loss_scale = _FIRST_LOSS_SCALE if fp16 else 1.0
+        self.watch_until = 0  # the state is checked after each step up to this one
+        self.condemned: dict[int, str] = {}  # steps that a replay must skip, and why
+        self._spike, self._fp16 = spike, fp16
+        self._skips: list[int] = []
+        self._streak = self._updates = self._since_overflow = 0
+        self._recent: dict[str, list[float]] = {}
+
+    def capture(self) -> dict[str, Any]:
+        return {
+            "skips": self._skips,
+            "condemned": self.condemned,
+            "streak": self._streak,
+            "updates": self._updates,
+            "recent": self._recent,
+            "loss_scale": self.loss_scale if self._fp16 else None,
+            "since_overflow": self._since_overflow,
+        }
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        # What caused a rollback was learnt after its checkpoint, and must outlive it.
+        self.condemned = {**saved["condemned"], **self.condemned}
+        self._skips, self._streak, self._updates = saved["skips"], saved["streak"], saved["updates"]
+        self._recent, self._since_overflow = saved["recent"], saved["since_overflow"]
+        if self._fp16:
+            self.loss_scale = saved["loss_scale"] or _FIRST_LOSS_SCALE
+
+    def overflowed(self, loss: float) -> bool:
+        """After a non-finite step: lower the fp16 scale, if that can be the cause."""
+        if not (self._fp16 and math.isfinite(loss) and self.loss_scale > 1):
+            return False
+        self.loss_scale /= 2
+        self._since_overflow = 0
+        return True
+
+    def admit(self, step: int, phase: str, loss: float) -> None:
+        """A finite step is about to be applied. A spike rolls back instead."""
+        if self._spike is not None:
+            recent = self._recent.setdefault(phase, [])
+            if self._spike.is_spike(loss, recent):
+                first = max(1, step - self._spike.window + 1)
+                reason = f"its loss, {loss:.4g}, is a spike"
+                window = dict.fromkeys(range(first, step), WINDOW)
+                self.condemned = {**window, **self.condemned, step: reason}
+                raise Rollback(first - 1, f"step {step} is skipped, as {reason}.")
+            recent.append(loss)
+            del recent[: -self._spike.history]
+        self._streak = 0
+        self._updates += 1
+        if self._fp16:
+            self._since_overflow += 1
+            if self._since_overflow % _STEPS_TO_RAISE_SCALE == 0:
+                self.loss_scale *= 2
+
+    def skipped(self, step: int, batch: Batch, reason: str, *, last: bool) -> None:
+        """Count a skip, and stop the run if it is getting nowhere."""
+        self._skips.append(step)
+        self._streak += reason != WINDOW
+        if self._streak >= MOST_SKIPS_IN_A_ROW or (last and self._streak and not self._updates):
+            raise TrainingError(
+                f"Training stopped at step {step}, after {self._streak} bad steps in a row: "
+                f"{reason}. {_samples(batch)} Check those samples and the loss function, or lower "
+                "the learning rate with `surefoot branch`. No bad state was saved."
+            )
+
+    def spoiled(self, step: int, tensor: str) -> Rollback:
+        """The state is non-finite after `step`. Either that step did it, or a replay must look."""
+        if step <= self.watch_until:
+            if step in self.condemned:
+                raise TrainingError(
+                    f"{tensor} became non-finite in step {step}, though the step was skipped. "
+                    "Look for a callback or a hook that changes it. No bad state was saved."
+                )
+            self.condemned = {k: reason for k, reason in self.condemned.items() if k < step}
+            self.condemned[step] = f"it makes {tensor} non-finite"
+            self.watch_until = step
+            return Rollback(step - 1, f"step {step} is skipped, as {self.condemned[step]}.")
+        self.watch_until = step
+        return Rollback(step - 1, f"{tensor} is not finite by step {step}; replaying to find why.")
+
+
+def _samples(batch: Batch) -> str:
+    place = f"It was batch {batch.number} of epoch {batch.epoch}, counting from 0"
+    if batch.indices is None:
+        return f"{place}."
+    more = f" and {len(batch.indices) - 32} more" if len(batch.indices) > 32 else ""
+    return f"{place}, with samples {batch.indices[:32]}{more}."

@@ -1,0 +1,101 @@
+"""Passes over data without gradients, in its own order, each sample once over all processes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefoot.data import Batch, Loading, Purpose, in_order, reseed
+from surefoot.errors import SurefootError
+from surefoot.trainer.engine import Engine
+from surefoot.trainer.loss import Info
+from surefoot.trainer.modes import evaluation_mode
+from surefoot.trainer.passes import Pass
+from surefoot.trainer.phases import Objective
+from surefoot.trainer.totals import Term, combine, read
+
+
+@contextmanager
+def _batches(engine: Engine, data: Any, loading: Loading) -> Iterator[Iterator[Batch]]:
+    # One seed for every evaluation, so that random masks and crops do not move the score.
+    with (
+        closing(in_order(data, loading, 0, engine.group)) as batches,
+        torch.no_grad(),
+        evaluation_mode(engine.model),
+        engine.strategy.evaluating(),
+    ):
+        yield batches
+
+
+def evaluate(
+    engine: Engine,
+    objective: Objective,
+    data: Any,
+    loading: Loading,
+    info: Info,
+    alive: Callable[[], object] = bool,
+) -> dict[str, float]:
+    """The weighted means of the loss and stats, and the metrics. `alive` is called each batch."""
+    metrics = engine.new_metrics()
+    terms: list[Term] = []
+    with _batches(engine, data, loading) as batches:
+        for batch in batches:
+            alive()
+            result = Pass()
+            engine.passes.evaluate(objective, batch, info, result)
+            terms += result.terms
+            metrics.update(result.outputs)
+    everyone = engine.group.gather(read(terms)[0])
+    means = combine((term for process in everyone for term in process), 0).means
+    computed = metrics.take()
+    if engine.settings.metrics and not computed:
+        raise SurefootError(
+            "The metrics were given nothing to measure. Return their arguments from the loss "
+            "function, as in surefoot.Loss(loss, outputs=(predictions, targets))."
+        )
+    return {"loss": float("nan"), **means, **computed}
+
+
+def predict(
+    engine: Engine, function: Callable[..., Any], data: Any, loading: Loading, info: Info
+) -> list[Any]:
+    mine = []
+    with _batches(engine, data, loading) as batches:
+        for batch in batches:
+            for part in batch.micro_batches:
+                reseed(0, batch.number, part.index, Purpose.EVALUATE)
+                returned = engine.passes.call(function, info, part.data)
+                if part.samples:
+                    mine.append((batch.number, part.index, _rows(returned)))
+    parts = [part for process in engine.group.gather(mine) for part in process]
+    return [row for *_, rows in sorted(parts, key=lambda part: part[:2]) for row in rows]
+
+
+def _rows(returned: Any) -> list[Any]:
+    """One entry for each sample, from a result that has them as its first dimension."""
+    if isinstance(returned, Mapping | tuple):
+        named = isinstance(returned, Mapping)
+        columns = [_rows(each) for each in (returned.values() if named else returned)]
+        if len(set(map(len, columns))) == 1:
+            rows = zip(*columns, strict=True)
+            return [dict(zip(returned, row, strict=True)) if named else row for row in rows]
+    elif isinstance(returned, Tensor) and returned.ndim:
+        # Copied, as a row cut from a larger tensor would keep all of it in memory.
+        return list(returned.to("cpu", copy=True))
+    elif isinstance(returned, list) or getattr(returned, "ndim", 0):
+        return [row.cpu() if isinstance(row, Tensor) else row for row in returned]
+    raise SurefootError(
+        "The prediction function must return one row for each sample: a tensor, an array or a "
+        f"list, or a dict or tuple of equally long ones. It returned a {type(returned).__name__}."
+    )
+
+
+def call_model(model: Any, batch: Any) -> Any:
+    """The default prediction: a dict is keywords, and of a pair the first is the input."""
+    if isinstance(batch, Mapping):
+        returned = model(**batch)
+    else:
+        returned = model(batch[0] if isinstance(batch, list | tuple) else batch)
+    return getattr(returned, "logits", returned)

@@ -1,0 +1,92 @@
+"""How the model is set up while it trains. All of it is undone afterwards."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from surefoot.errors import SurefootError
+from surefoot.strategies.blocks import repeated_blocks
+
+
+def pick_device(device: Any, model: nn.Module) -> torch.device:
+    """None is wherever the model is now; "auto" is CUDA, else MPS, else the CPU."""
+    if device is None:
+        return next(model.parameters(), torch.empty(0)).device
+    if device == "auto":
+        has_mps = torch.backends.mps.is_available()
+        device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    try:
+        chosen = torch.device(device)
+        torch.empty(0, device=chosen)
+    except (AssertionError, RuntimeError, TypeError) as error:
+        reason = str(error).splitlines()[0]
+        raise SurefootError(f'device={device!r} cannot be used ({reason}). Try "auto".') from error
+    if chosen.type == "cuda" and chosen.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return chosen
+
+
+def set_training(model: nn.Module, held: Any, *, dropout: bool) -> None:
+    """Put the model in training mode, except for the modules that are `held` in evaluation mode."""
+    model.train()
+    if not dropout:
+        # Attention drops out by a function call, so turning off nn.Dropout alone would miss it.
+        for module in model.modules():
+            keeps_training = isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase)
+            module.training = module.training and keeps_training
+    for module in [held] if isinstance(held, nn.Module) else held or ():
+        module.eval()
+
+
+@contextmanager
+def evaluation_mode(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def set_up(model: nn.Module, *, dropout: bool, checkpointing: bool) -> Iterator[None]:
+    with ExitStack() as undo:
+
+        def change(owner: Any, name: str, value: Any) -> None:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for parameter in model.parameters():
+            undo.callback(parameter.requires_grad_, parameter.requires_grad)
+        for module in model.modules():
+            if not dropout and isinstance(module, nn.RNNBase):
+                change(module, "dropout", 0.0)  # cuDNN's backward pass needs training mode
+            if checkpointing and getattr(getattr(module, "config", None), "use_cache", False):
+                change(module.config, "use_cache", False)  # a second pass would extend the cache
+        for block in _blocks(model) if checkpointing else ():
+            if "forward" not in vars(block):
+                undo.callback(delattr, block, "forward")
+            change(block, "forward", partial(_checkpointed, block.forward))
+        yield
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    blocks = repeated_blocks(model)
+    if not blocks:
+        raise SurefootError(
+            "activation_checkpointing found no repeated blocks in the model. Keep them in an "
+            "nn.ModuleList or nn.Sequential, or call torch.utils.checkpoint in the model itself."
+        )
+    return blocks
+
+
+def _checkpointed(forward: Any, *arguments: Any, **keywords: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **keywords)
+    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)

@@ -1,0 +1,247 @@
+"""Forward and backward passes over one batch, giving the gradient of its weighted mean loss."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.data import Batch, MicroBatch, Purpose, reseed, to_device
+from surefoot.errors import SurefootError
+from surefoot.strategies import Strategy
+from surefoot.trainer.buffers import BufferBackup
+from surefoot.trainer.loss import Info, Loss, as_loss
+from surefoot.trainer.phases import Objective
+from surefoot.trainer.totals import Term, number, terms_of
+
+AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class LossModule(nn.Module):
+    """What engines wrap. The loss runs inside it, so a call to any submodule is synchronised."""
+
+    def __init__(self, model: nn.Module, compile_options: dict[str, Any] | None) -> None:
+        super().__init__()
+        self.model = model
+        # Kept out of the module tree, where it would register every parameter twice.
+        self._callable = [
+            model if compile_options is None else torch.compile(model, **compile_options)
+        ]
+
+    def forward(self, function: Callable[..., Any], info: Info, data: Any) -> Any:
+        return function(info, self._callable[0], data)
+
+
+@dataclass(slots=True)
+class Pass:
+    """This process's part of a batch's result."""
+
+    terms: list[Term] = field(default_factory=list)
+    outputs: list[tuple[Any, ...]] = field(default_factory=list)
+    """What each micro-batch gave for the metrics."""
+    unit: float | None = None
+    """The gradient is the weighted sum over this; None if it is the weighted mean already."""
+
+    def add(self, loss: Loss, weight: Any) -> None:
+        self.terms += terms_of(loss, weight)
+        if loss.outputs is not None:
+            outputs = loss.outputs if isinstance(loss.outputs, tuple | list) else (loss.outputs,)
+            detached = (each.detach() if isinstance(each, Tensor) else each for each in outputs)
+            self.outputs.append(tuple(detached))
+
+
+class Passes:
+    def __init__(
+        self,
+        model: nn.Module,
+        wrapped: Callable[..., Any],
+        strategy: Strategy,
+        device: torch.device,
+        *,
+        precision: str,
+        checkpointing: bool,
+    ) -> None:
+        self.seed = 0
+        self.seconds: dict[str, float] = {"forward": 0.0, "backward": 0.0}
+        self._wrapped, self._strategy, self._device = wrapped, strategy, device
+        self._autocast = AUTOCAST[precision]
+        self._checkpointing = checkpointing
+        self._backup, self._recompute_backup = BufferBackup(model), BufferBackup(model)
+
+    def call(self, function: Callable[..., Any], info: Info, data: Any) -> Any:
+        """Run a function of the model and a micro-batch."""
+        if self._device.type != "cpu":
+            data = to_device(data, self._device)
+        if self._autocast is None:
+            return self._wrapped(function, info, data)
+        with torch.autocast(self._device.type, self._autocast):
+            return self._wrapped(function, info, data)
+
+    def train(
+        self, objective: Objective, batch: Batch, info: Info, *, scale: float, draw: int
+    ) -> Pass:
+        """`scale` multiplies the loss. `draw` counts earlier batches that made no step."""
+        if objective.whole_batch is not None and (batch.count > 1 or self._strategy.group.size > 1):
+            return self._train_on_whole_batch(objective, batch, info, scale, draw)
+        # One micro-batch is not scaled at all, which gives a plain loop's bits.
+        result = Pass(unit=batch.samples if batch.count > 1 else None)
+        for part in batch.micro_batches:
+            with self._strategy.micro_batch(part, part is batch.micro_batches[-1]):
+                began = perf_counter()
+                if not part.samples:
+                    self._backup.take()
+                reseed(self.seed, info.step, draw << 32 | part.index, Purpose.COMPUTE)
+                loss = self._loss(objective, info, part)
+                weight = part.samples if loss.weight is None or not part.samples else loss.weight
+                share = 1.0 if part.samples else 0.0
+                if result.unit is not None or not loss.value.requires_grad:
+                    # This waits for the device if the weight is there: 0 must be known now.
+                    weight = number("A loss's weight", weight)
+                    share = weight / (result.unit or weight or 1)
+                self._backward(loss.value, share * scale, began)
+                if part.samples:
+                    result.add(loss, weight)
+                else:
+                    self._backup.put_back()
+        return result
+
+    def evaluate(self, objective: Objective, batch: Batch, info: Info, result: Pass) -> None:
+        outputs = []
+        for part in batch.micro_batches:
+            reseed(0, batch.number, part.index, Purpose.EVALUATE)
+            if objective.whole_batch is not None:
+                outputs.append(_tensors(self.call(objective.forward, info, part.data)))
+                continue
+            loss = self._loss(objective, info, part)
+            if part.samples:
+                result.add(loss, part.samples if loss.weight is None else loss.weight)
+        if objective.whole_batch is not None:
+            self._whole_loss(objective, batch, info, self._gather(batch, outputs), result)
+
+    def _loss(self, objective: Objective, info: Info, part: MicroBatch) -> Loss:
+        returned = self.call(objective.forward, info, part.data)
+        if objective.whole_batch is not None:
+            returned = objective.whole_batch(info, *_tensors(returned))
+        return as_loss(returned)
+
+    def _backward(self, loss: Tensor, scale: float, began: float) -> None:
+        forward_done = perf_counter()
+        if self._checkpointing:
+            self._recompute_backup.take()
+        if loss.requires_grad and scale != 0:
+            self._strategy.backward(loss, scale)
+        elif scale != 0:
+            raise SurefootError(
+                "The loss does not depend on any parameter that is being trained. "
+                "Look for a detach(), an item() or a no_grad() on the way to it."
+            )
+        elif loss.requires_grad and self._strategy.always_backward:
+            with _adding_nothing(loss):  # other processes wait for this pass's collectives
+                self._strategy.backward(loss, 0.0)
+        if self._checkpointing:
+            self._recompute_backup.put_back()
+        self.seconds["forward"] += forward_done - began
+        self.seconds["backward"] += perf_counter() - forward_done
+
+    def _train_on_whole_batch(
+        self, objective: Objective, batch: Batch, info: Info, scale: float, draw: int
+    ) -> Pass:
+        """Gradient caching: differentiate the loss by the outputs, then replay each part."""
+
+        def forward(part: MicroBatch) -> tuple[Tensor, ...]:
+            reseed(self.seed, info.step, draw << 32 | part.index, Purpose.COMPUTE)
+            return _tensors(self.call(objective.forward, info, part.data))
+
+        began, result = perf_counter(), Pass()
+        self._backup.take()
+        with torch.no_grad(), self._strategy.evaluating():
+            # Cloned, as a row cut from a larger tensor would keep all of it in memory.
+            mine = [tuple(each.clone() for each in forward(part)) for part in batch.micro_batches]
+        self._backup.put_back()
+        outputs = self._gather(batch, mine)
+        for tensor in (tensor for tensors in outputs for tensor in tensors):
+            tensor.requires_grad_(tensor.is_floating_point())
+        reseed(self.seed, info.step, draw << 32 | 2**32 - 1, Purpose.COMPUTE)
+        loss = self._whole_loss(objective, batch, info, outputs, result)
+        if loss.value.requires_grad:
+            (loss.value * scale).backward()
+        for part in batch.micro_batches:
+            with self._strategy.micro_batch(part, part is batch.micro_batches[-1]):
+                if not part.samples:
+                    self._backup.take()
+                cached = outputs[part.index if part.samples else 0]
+                surrogate = torch.zeros((), device=self._device)
+                for live, leaf in zip(forward(part), cached, strict=True):
+                    if live.requires_grad and leaf.grad is not None:
+                        surrogate = surrogate + (live * (leaf.grad if part.samples else 0)).sum()
+                self._backward(surrogate, float(part.samples > 0), began)
+                began = perf_counter()
+                if not part.samples:
+                    self._backup.put_back()
+        return result
+
+    def _gather(self, batch: Batch, outputs: list[tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
+        """The outputs of all real micro-batches, in order, on every process."""
+        real = [
+            each for part, each in zip(batch.micro_batches, outputs, strict=True) if part.samples
+        ]
+        if self._strategy.group.size == 1:
+            return real
+        everyone = self._strategy.group.gather(to_device(real, "cpu"))
+        return to_device([each for process in everyone for each in process], self._device)
+
+    def _whole_loss(
+        self,
+        objective: Objective,
+        batch: Batch,
+        info: Info,
+        outputs: list[tuple[Tensor, ...]],
+        result: Pass,
+    ) -> Loss:
+        assert objective.whole_batch is not None
+        try:
+            joined = [torch.cat(column) for column in zip(*outputs, strict=True)]
+        except (RuntimeError, ValueError) as error:
+            raise SurefootError(
+                f"The outputs of BatchLoss's forward cannot be joined by rows ({error}). "
+                "Give each tensor a row for each sample, and the same other sizes in every batch."
+            ) from error
+        loss = as_loss(objective.whole_batch(info, *joined))
+        if self._strategy.group.rank == 0:  # every process has computed the same loss
+            result.add(loss, batch.samples if loss.weight is None else loss.weight)
+        return loss
+
+
+def _tensors(returned: Any) -> tuple[Tensor, ...]:
+    tensors = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
+    if not all(isinstance(tensor, Tensor) and tensor.ndim for tensor in tensors):
+        raise SurefootError(
+            "BatchLoss's forward must return a tensor or a tuple of tensors, "
+            "each with a row for each sample."
+        )
+    return tensors
+
+
+@contextmanager
+def _adding_nothing(loss: Tensor) -> Iterator[None]:
+    """Make a backward pass add zeros. Scaling the loss by 0 would not: 0 times NaN is NaN."""
+
+    def zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
+
+    hooks, seen, pending = [], set(), [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):  # where a parameter's gradient is accumulated
+                hooks.append(node.register_prehook(zeros))
+            pending += [child for child, _ in node.next_functions]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()
