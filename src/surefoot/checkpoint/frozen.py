@@ -57,7 +57,7 @@ class Frozen:
         pieces = [(p, Piece(file, p.key, p.start, p.stop, hashes[p.key])) for p in parts]
         if file is None or not parts:
             return {}, pieces
-        if self._source and staging.link(file, self._source[0]):
+        if self._source and staging.link(file, self._source[0], self._source[1].size):
             return {file: self._source[1]}, pieces
         record, written = staging.write(file, [part.blob() for part in parts])
         if written != hashes:
