@@ -179,7 +179,8 @@ def test_set_aside_keeps_every_copy_and_frees_the_step(folder):
 def test_a_linked_file_outlives_its_source_and_can_be_rewritten(folder):
     staging = folder.stage(4, "token")
     assert not staging.link(FILE, 0)
-    assert staging.link(FILE, 3)
+    assert not staging.link(FILE, 3, size=1)
+    assert staging.link(FILE, 3, size=folder.manifest(3).files[FILE].size)
     staging.commit(replace(folder.manifest(3), step=4))
     folder.remove(3)
     assert folder.steps() == [1, 2, 4]

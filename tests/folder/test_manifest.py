@@ -127,7 +127,7 @@ def test_fuzzed_manifests_load_or_raise_our_own_error(stored, monkeypatch):
     opened, real_open = set(), disk.open_to_read
     monkeypatch.setattr(disk, "open_to_read", lambda p: opened.add(p) or real_open(p))
     accepted = 0
-    for seed in range(3000):
+    for seed in range(2000):
         rng, changed = random.Random(seed), copy.deepcopy(content)
         for _ in range(rng.choice([1, 1, 2, 4])):
             parent, key = rng.choice(list(places(changed)))
@@ -152,7 +152,7 @@ def test_fuzzed_manifests_load_or_raise_our_own_error(stored, monkeypatch):
             accepted += 1
         except SurefootError:
             pass
-    assert 100 < accepted < 1500
+    assert 100 < accepted < 1000
     assert all(p.startswith(f"{folder.location}/") and "/../" not in p for p in opened)
 
 

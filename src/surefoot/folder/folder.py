@@ -63,22 +63,29 @@ class RunFolder:
                 self.store.sweep()
                 if fresh:
                     ownership.start_over(self.store)
+                self.metrics.mend()
+                self.events.mend()
             except BaseException:
-                self._lock.release()
+                self._close()
                 raise
 
     def release(self) -> None:
         """Store the logs and unlock. A failure only warns: every commit has stored its lines."""
         if self._lock.inherited:
             return
+        self.store.hurried = True  # the job may be leaving because the store is down
         try:
             self._prepare_commit()
         except StorageError as error:
             log.warning("The log lines since the last checkpoint may be lost. %s", error)
         finally:
-            self.metrics.close()
-            self.events.close()
-            self._lock.release()
+            self._close()
+            self.store.hurried = False
+
+    def _close(self) -> None:
+        self.metrics.close()
+        self.events.close()
+        self._lock.release()
 
     def is_live(self) -> bool:
         with explained("read", self.location):
@@ -216,11 +223,13 @@ class RunFolder:
             self.store.put(name, data)
 
     def rewrite(self, step: int, file: str, blobs: Iterable[Blob]) -> None:
-        """Atomically replace one file of a committed step. The same blobs give the same bytes."""
+        """Atomically replace one file of a committed step, and its hard links in other steps.
+
+        The same blobs give the same bytes.
+        """
         content = TensorFile(blobs)
-        name = f"{step_path(step)}/{file}"
-        with explained("write", self.store.path(name)):
-            self.store.replace(name, content.chunks, content.record.size)
+        with explained("write", f"{self.step_path(step)}/{file}"):
+            self.store.repair(step, file, content.chunks, content.record.size)
 
     def copy_step(self, manifest: Manifest, to: "RunFolder") -> None:
         """Commit a verified copy in another folder. It shares no file with this one."""

@@ -12,6 +12,7 @@ from surefoot.folder.document import Invalid
 from surefoot.folder.layout import (
     CHECKPOINTS,
     MANIFEST,
+    PREVIOUS,
     TEMPORARY,
     parse_step,
     step_name,
@@ -83,6 +84,19 @@ class LocalStore(Store):
             raise
         disk.fsync_dir(parent)
 
+    def repair(self, step: int, file: str, content: Content, size: int) -> None:
+        name = f"{step_path(step)}/{file}"
+        twins = []
+        for other in set(self.steps()) - {step}:
+            with contextlib.suppress(*MISSING):
+                if os.path.samefile(self.path(name), self.path(f"{step_path(other)}/{file}")):
+                    twins.append(step_path(other))
+        self.replace(name, content, size)
+        for twin in twins:
+            temporary = f"{twin}/{TEMPORARY}{os.urandom(6).hex()}"
+            self.share(name, temporary)
+            self.move(temporary, f"{twin}/{file}")
+
     def delete(self, name: str) -> None:
         path = self.path(name)
         if os.path.lexists(path):
@@ -134,7 +148,7 @@ class LocalStore(Store):
             _delete(self.path(trash))
 
     def sweep(self) -> None:
-        for folder in ("", CHECKPOINTS, *map(step_path, self.steps())):
+        for folder in ("", PREVIOUS, CHECKPOINTS, *map(step_path, self.steps())):
             for name in self.names(folder):
                 if name.startswith(TEMPORARY):
                     _delete(f"{self.path(folder)}/{name}")

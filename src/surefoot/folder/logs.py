@@ -65,6 +65,11 @@ class _Log:
                 yield record
         self._warn(unreadable, "passed over")
 
+    def mend(self) -> None:
+        """Drop a torn last line now, in case nothing is appended. An upload is never torn."""
+        if self._store.local_path and self._name in self._store.names():
+            self._open()
+
     def sync(self) -> None:
         """Make every line so far durable. Other threads may append meanwhile."""
         with self._lock, explained("write", self._where):
@@ -118,7 +123,7 @@ class _Log:
                 self._fd = self._open_file() if self._store.local_path else self._download()
                 self._changed = self._store.local_path is not None
             if not self._whole:
-                self._mend(self._fd)
+                self._end_line(self._fd)
                 self._whole = True
             return self._fd
 
@@ -147,7 +152,7 @@ class _Log:
             raise
         return fd
 
-    def _mend(self, fd: int) -> None:
+    def _end_line(self, fd: int) -> None:
         """End the file at the end of a line, so that the next one is not glued to a torn one."""
         with self._source() as source:
             offset, line = next(_lines_backwards(source))

@@ -31,8 +31,7 @@ T = TypeVar("T")
 log = logging.getLogger("surefoot")
 
 RETRY_SECONDS = 600.0
-# A store that has never answered is more likely mistyped than down.
-FIRST_CONTACT_SECONDS = 10.0
+BRIEF_SECONDS = 10.0
 BLOCK_BYTES = 16 << 20
 _MAX_PARTS = 9000  # S3 takes 10,000
 _HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
@@ -72,8 +71,9 @@ class RemoteStore(Store):
     def _try(self, action: Callable[[], T], *, writing: bool = False) -> T:
         """Repeat an action, which must be safe to repeat, until it works or time is up."""
         patience = retry_seconds()
-        if not (self._answered or writing):
-            patience = min(patience, FIRST_CONTACT_SECONDS)
+        # A store that has never answered is more likely mistyped than down.
+        if self.hurried or not (self._answered or writing):
+            patience = min(patience, BRIEF_SECONDS)
         began = time.monotonic()
         pause = 0.1
         while True:

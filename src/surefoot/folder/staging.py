@@ -35,9 +35,11 @@ class Staging:
         with self._saving():
             self._store.add(f"{self._begin()}/{file}", content, size)
 
-    def link(self, file: str, from_step: int) -> bool:
-        """Share a file of a committed step. False if it is gone."""
+    def link(self, file: str, from_step: int, size: int | None = None) -> bool:
+        """Share a file of a committed step. False if it is gone, or no longer has this size."""
         with self._saving():
+            if size is not None and self._store.sizes(step_path(from_step)).get(file) != size:
+                return False
             target = f"{self._begin()}/{file}"
             try:
                 self._store.share(f"{step_path(from_step)}/{file}", target)

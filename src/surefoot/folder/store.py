@@ -10,6 +10,7 @@ from pathlib import Path
 from surefoot.errors import StorageError
 from surefoot.folder.disk import Bytes
 from surefoot.folder.document import MAX_BYTES, Invalid
+from surefoot.folder.layout import step_path
 
 CHUNK_BYTES = 4 << 20
 
@@ -52,6 +53,7 @@ class Store(ABC):
 
     root: str
     local_path: Path | None = None
+    hurried = False  # whether to give up soon on a store that does not answer
 
     def path(self, name: str) -> str:
         return f"{self.root}/{name}" if name else self.root
@@ -65,6 +67,10 @@ class Store(ABC):
 
     def put(self, name: str, data: bytes) -> None:
         self.replace(name, lambda: [data], len(data))
+
+    def repair(self, step: int, file: str, content: Content, size: int) -> None:
+        """Replace a file of a committed step, and of every step that shares its storage."""
+        self.replace(f"{step_path(step)}/{file}", content, size)
 
     @abstractmethod
     def open(self, name: str) -> Source: ...

@@ -1,10 +1,18 @@
+"""Runs whose folder is a URL: against moto's S3 server, and fsspec's store in memory."""
+
+import os
+import tempfile
 import time
 import uuid
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from support import survivor
 from support.folders import FILE, load, payload, save, start
+from support.processes import Child, die, wait_until
 from support.s3 import BUCKET, S3
 
+import surefoot
 from surefoot.errors import Damage, StorageError, SurefootError
 from surefoot.folder import remote
 from surefoot.folder.folder import RunFolder
@@ -88,6 +96,15 @@ def test_a_long_outage_stops_the_save_and_the_next_start_clears_it(url, server, 
     assert load(folder, 1) == payload(1)
 
 
+def test_leaving_does_not_wait_out_an_outage(url, server, monkeypatch, caplog):
+    folder = start(url)
+    folder.metrics.append(1, {"loss": 1.0})
+    monkeypatch.setattr(remote, "BRIEF_SECONDS", 0.2)
+    server.plan_outage(after_bytes=1, seconds=30)
+    folder.release()
+    assert "log lines since the last checkpoint may be lost" in caplog.text
+
+
 def test_a_failed_rewrite_publishes_no_part(url):
     def content():
         yield bytes(6 << 20)
@@ -103,9 +120,80 @@ def test_a_failed_rewrite_publishes_no_part(url):
 def test_a_wrong_bucket_or_a_dead_endpoint_is_told_soon(url, server, monkeypatch):
     with pytest.raises(StorageError, match="bucket does not exist"):
         RunFolder("s3://mistyped/run").claim()
-    monkeypatch.setattr(remote, "FIRST_CONTACT_SECONDS", 0.2)
+    monkeypatch.setattr(remote, "BRIEF_SECONDS", 0.2)
     server.plan_outage(after_bytes=1, seconds=600)
     began = time.monotonic()
     with pytest.raises(StorageError, match="Could not open"):
         RunFolder(url).claim()
     assert time.monotonic() - began < remote.RETRY_SECONDS / 10
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    path = tmp_path_factory.mktemp("straight")
+    survivor.loop(path)
+    return survivor.outcome(path)
+
+
+def test_a_killed_run_resumes_on_a_machine_with_an_empty_disk(url, expected, tmp_path):
+    def job(machine, **options):
+        (tmp_path / machine).mkdir()
+        os.chdir(tmp_path / machine)
+        os.environ["HOME"] = tempfile.tempdir = str(tmp_path / machine)
+        assert survivor.loop(url, keep=2, **options) == 4
+
+    def each(run):
+        if run.step == 5:
+            die()
+
+    assert Child(job, "first", each=each, background_save=False).wait() == -9
+    assert Child(job, "second").wait() == 0
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+    assert survivor.outcome(url) == expected
+    assert surefoot.load_weights(url, 4)["3.weight"].shape == (1, 8)
+    assert RunFolder(url).store.names("checkpoints") == ["step-00000004", "step-00000006"]
+
+
+def test_training_goes_on_through_an_outage(url, server, expected):
+    def each(run):
+        if run.step == 2:
+            server.plan_outage(after_bytes=2000, seconds=600)
+        elif run.step == 5:
+            # The save of step 3 cannot end until this step has run.
+            wait_until(lambda: server.dropped >= 2)
+            server.end_outage()
+
+    survivor.loop(url, each=each, save_every=3)
+    assert survivor.outcome(url) == expected
+    assert RunFolder(url).steps() == [0, 3, 6]
+
+
+def test_a_kill_before_every_request_that_changes_the_store(expected, monkeypatch):
+    def watched(real):
+        def call(self, path, *args, **options):
+            files = MemoryFileSystem.store.copy().items()
+            images.append(
+                {k: f.getvalue() for k, f in files if k.startswith(root) and "lease" not in k}
+            )
+            return real(self, path, *args, **options)
+
+        return call
+
+    root, images = f"/{uuid.uuid4()}", []
+    with monkeypatch.context() as patch:
+        for name in ("pipe_file", "cp_file", "rm_file"):
+            patch.setattr(MemoryFileSystem, name, watched(getattr(MemoryFileSystem, name)))
+        survivor.loop(f"memory://{root}", keep=1, save_every=3)
+    newest = 0
+    for number, image in enumerate(images):
+        url = f"memory://{root}-{number}"
+        MemoryFileSystem().pipe({url + name[len(root) :]: data for name, data in image.items()})
+        found = survivor.loop(url, keep=1, save_every=3)
+        assert found >= newest, number
+        newest = found
+        assert survivor.outcome(url) == expected, number
+        store = RunFolder(url).store
+        assert store.names() == ["checkpoints", "events.jsonl", "metrics.jsonl", "run.json"], number
+        assert store.names("checkpoints") == ["step-00000006"], number
+    print(f"{len(images)} points")
+    assert newest == 6 and len(images) > 25
