@@ -90,7 +90,9 @@ def test_every_tracker_ends_with_each_step_once_after_a_kill_and_a_rollback(tmp_
     # The checkpoint is past what the trackers got; then a rollback goes below what they have.
     folder, trackers = begin(path, specs, step=440)
     train(folder, 441, 460)
-    train(folder, 461, 470, loss=math.nan)
+    train(folder, 461, 465, loss=math.nan)
+    for step in range(466, 470):
+        folder.metrics.append(step, {})  # as the Trainer's skipped steps, which have no loss
     patiently(lambda: mlflow_has(460) and len(wandb_bytes()) == 2 and wandb_bytes()[1] > 0)
     go_back(folder, trackers, 300)
     train(folder, 301, 500)

@@ -9,7 +9,7 @@ import numpy as np
 
 BUCKETS = 400
 _DRAWN_WHOLE = 200
-_FEWEST_IN_A_BUCKET = 4
+_FEWEST_IN_A_BUCKET = 6
 # Far enough from the largest float that sums and axis margins cannot overflow.
 _LARGEST_DRAWN = 1e150
 

@@ -17,6 +17,13 @@ class Writer:
         self._final.parent.mkdir(parents=True, exist_ok=True)
         self._begin(self._final)
 
+    def _begin(self, path: Path) -> None:
+        self._path = path
+        self._keys: dict[str, None] = {}
+        self._last: dict[int, dict[str, float | None]] = {}
+        self._last_bytes = 0
+        self._header_bytes = len(self._header())
+
     def resume(self, history: Iterable[list[Line]]) -> None:
         # Built beside the old table, so that a reader never finds it half done.
         self._begin(_beside(self._final))
@@ -44,13 +51,6 @@ class Writer:
 
     def close(self, ending: Ending) -> None:
         """Every write is complete, so there is nothing to flush."""
-
-    def _begin(self, path: Path) -> None:
-        self._path = path
-        self._keys: dict[str, None] = {}
-        self._last: dict[int, dict[str, float | None]] = {}
-        self._last_bytes = 0
-        self._header_bytes = len(self._header())
 
     def _widen(self, columns: int) -> None:
         header, wider = self._header(), _beside(self._path)

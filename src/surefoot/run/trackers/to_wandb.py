@@ -12,6 +12,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from surefoot.run.trackers.sink import NOTICE, Ending, Line, Order
 
+_MOST_HELD = 200
+
 # An offline run's file is a LevelDB log behind a 7-byte header.
 _FILE_HEADER_BYTES = 7
 _BLOCK_BYTES = 32768
@@ -43,6 +45,7 @@ class Writer:
         # Online, the server knows. Earlier offline files count for nothing until they are synced.
         self._next = logged + 1 if self._run.offline else self._run.step
         self._held: dict[int, dict[str, float | None]] = {}
+        self._logs_loss = False
         where = f"offline, in {home / 'wandb'}" if self._run.offline else self._run.url
         print(f"{NOTICE}{where}", flush=True)
 
@@ -53,11 +56,13 @@ class Writer:
 
     def write(self, lines: list[Line]) -> None:
         for step, values in lines:
+            self._logs_loss = self._logs_loss or "loss" in values
             if step < self._next:
                 continue
-            # A step's row is whole once a later step comes. While the loss is not finite a
-            # rollback may follow, and its rows should be the ones that W&B gets.
-            if step not in self._held and values.get("loss", 0.0) is not None:
+            # A step's row is whole once a later step comes. But while steps have no finite loss
+            # a rollback may follow, and its rows should be the ones that W&B gets.
+            doubtful = self._logs_loss and values.get("loss") is None
+            if step not in self._held and (not doubtful or len(self._held) >= _MOST_HELD):
                 self._flush()
             self._held.setdefault(step, {}).update(values)
 
