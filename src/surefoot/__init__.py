@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from surefoot.checkpoint.importing.matching import load_matching
     from surefoot.checkpoint.weights import load_weights
     from surefoot.errors import Stopped, SurefootError
     from surefoot.folder.status import status
@@ -26,6 +27,7 @@ __all__ = [
     "Stopped",
     "SurefootError",
     "Trainer",
+    "load_matching",
     "load_weights",
     "status",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "Stopped": "errors",
     "SurefootError": "errors",
     "Trainer": "trainer.trainer",
+    "load_matching": "checkpoint.importing.matching",
     "load_weights": "checkpoint.weights",
     "status": "folder.status",
 }

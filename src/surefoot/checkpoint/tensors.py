@@ -142,3 +142,12 @@ class Stored:
                 staged = torch.empty(part.shape, dtype=self.dtype, device="cpu")
                 self.fill(start, staged)
                 part.copy_(staged)
+
+
+def held(tensor: Tensor) -> Stored:
+    """A tensor in memory, to be restored like a saved one."""
+
+    def fill(start: int, out: Tensor) -> None:
+        out.copy_(tensor.detach().reshape(-1)[start : start + out.numel()].view(out.shape))
+
+    return Stored(tuple(tensor.shape), tensor.dtype, fill)
