@@ -1,15 +1,24 @@
 """Small agreements between processes. Every process must make the same calls in the same order."""
 
 import json
-from collections.abc import Callable, Sequence
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, TrainingError
+from surefoot.group.watch import SAVE_PATIENCE, VERDICT_SECONDS, Watch, backend_timeout
 
 T = TypeVar("T")
+
+# gloo raises plain RuntimeErrors, which only their text tells from the user's own.
+_TRANSPORT = re.compile(
+    r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator)"
+)
 
 
 class Group:
@@ -44,6 +53,18 @@ class Group:
         """The same processes on connections of their own, for use by another thread."""
         return self
 
+    def wait_at_most(self, seconds: float | None) -> float:
+        """Shorten the wait for a hung process, or restore it with None.
+
+        Returns how much longer it may take to name that process and end the job.
+        """
+        return 0.0
+
+    @contextmanager
+    def naming_failures(self) -> Iterator[None]:
+        """Turn a failed collective, anyone's, into an error that names the rank at fault."""
+        yield
+
     def each(self, work: Callable[[], T]) -> list[T]:
         """Run `work` everywhere. If it is refused anywhere, every process raises that error."""
         if self.size == 1:
@@ -66,16 +87,52 @@ class Group:
 class ProcessGroup(Group):
     """The processes of `torch.distributed`, talking over gloo so that no GPU has to wait."""
 
-    def __init__(self) -> None:
+    def __init__(self, patience: int = 1) -> None:
         self.rank = dist.get_rank()
         self.size = dist.get_world_size()
-        self._handle = dist.new_group(backend="gloo")
-        self._side: Group | None = None
+        self._handle = dist.new_group(backend="gloo", timeout=backend_timeout(patience))
+        self._side: ProcessGroup | None = None
+        self._watch: Watch | None = None
         self._room = 256
+
+    def start_watch(self) -> None:
+        prefix = f"surefoot/watch/{self.broadcast(os.urandom(8).hex())}"
+        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        watch = Watch(store, self.rank, self.size)
+        watch.add(dist.group.WORLD)
+        watch.add(self._handle)
+        self.any(False)  # everyone has posted a first heartbeat
+        watch.start()
+        self._watch = watch
+
+    def leave(self) -> None:
+        if self._watch is not None:
+            self._watch.stop()
+
+    @property
+    def broken(self) -> bool:
+        return self._watch is not None and self._watch.verdict is not None
+
+    def wait_at_most(self, seconds: float | None) -> float:
+        if self._watch is not None:
+            self._watch.seconds = min(seconds or float("inf"), self._watch.default_seconds)
+        return VERDICT_SECONDS
+
+    @contextmanager
+    def naming_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            lost = isinstance(error, dist.DistError) or _TRANSPORT.search(str(error))
+            verdict = self._watch.explain() if lost and self._watch is not None else None
+            if verdict is None:
+                raise
+            raise TrainingError(f"{verdict} Start the job again to resume it.") from None
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._handle)
+        with self.naming_failures():
+            dist.all_gather_object(values, value, group=self._handle)
         return values
 
     def exchange(self, value: Any) -> list[Any]:
@@ -84,9 +141,7 @@ class ProcessGroup(Group):
             # Too long a value sends its length instead, and all go again with more room.
             message = text if len(text) <= self._room else b"#%d" % len(text)
             mine = torch.frombuffer(bytearray(message.ljust(self._room)), dtype=torch.uint8)
-            rows = [torch.empty_like(mine) for _ in range(self.size)]
-            dist.all_gather(rows, mine, group=self._handle)
-            texts = [row.numpy().tobytes() for row in rows]
+            texts = [row.numpy().tobytes() for row in self._rows(mine)]
             lengths = [int(each[1:]) for each in texts if each.startswith(b"#")]
             if not lengths:
                 return [json.loads(each) for each in texts]
@@ -94,14 +149,18 @@ class ProcessGroup(Group):
 
     def broadcast(self, value: T) -> T:
         box = [value]
-        dist.broadcast_object_list(box, src=0, group=self._handle)
+        with self.naming_failures():
+            dist.broadcast_object_list(box, src=0, group=self._handle)
         return box[0]
 
-    def _table(self, values: Sequence[float]) -> torch.Tensor:
-        mine = torch.tensor(values, dtype=torch.float64, device="cpu")
+    def _rows(self, mine: torch.Tensor) -> list[torch.Tensor]:
         rows = [torch.empty_like(mine) for _ in range(self.size)]
-        dist.all_gather(rows, mine, group=self._handle)
-        return torch.stack(rows)
+        with self.naming_failures():
+            dist.all_gather(rows, mine, group=self._handle)
+        return rows
+
+    def _table(self, values: Sequence[float]) -> torch.Tensor:
+        return torch.stack(self._rows(torch.tensor(values, dtype=torch.float64, device="cpu")))
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self._table(values).sum(0).tolist()
@@ -114,5 +173,8 @@ class ProcessGroup(Group):
 
     def side_channel(self) -> Group:
         if self._side is None:
-            self._side = ProcessGroup()
+            self._side = ProcessGroup(SAVE_PATIENCE)
+            self._side._watch = self._watch
+            if self._watch is not None:
+                self._watch.add(self._side._handle, SAVE_PATIENCE)
         return self._side

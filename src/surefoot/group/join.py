@@ -1,26 +1,101 @@
 """Finding the processes that this one was started with."""
 
+import atexit
+import logging
 import os
+import sys
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from surefoot.errors import SurefootError
 from surefoot.group.group import Group, ProcessGroup
+from surefoot.group.launchers import refuse_bare_slurm_tasks
+from surefoot.group.store import open_store, shares_agent_store
+from surefoot.group.watch import backend_timeout
+
+log = logging.getLogger("surefoot")
+
+# Each group costs connections and threads, and a script may build many Trainers.
+_joined: tuple[object, ProcessGroup] | None = None
 
 
 def launched_size() -> int:
     """How many processes `join` will find."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
-    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["WORLD_SIZE"])
+    refuse_bare_slurm_tasks()
+    return 1
 
 
 def join() -> Group:
     """The user's process group, else torchrun's, else a group of one."""
-    if not dist.is_available():
+    global _joined
+    if launched_size() == 1:
         return Group()
-    if not dist.is_initialized():
-        if "RANK" not in os.environ or "MASTER_ADDR" not in os.environ:
-            return Group()
-        dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
-    return ProcessGroup() if dist.get_world_size() > 1 else Group()
+    ours = not dist.is_initialized()
+    if ours:
+        _start(backend_timeout())
+    if _joined is None or _joined[0] is not dist.group.WORLD:
+        if _joined is not None:
+            _joined[1].leave()
+        if not ours:
+            _adopt()
+        _joined = dist.group.WORLD, ProcessGroup()
+        _joined[1].start_watch()
+        atexit.register(_leave, _joined[1], os.getpid(), destroy=ours)
+    return _joined[1]
+
+
+def _start(timeout: timedelta) -> None:
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
+        raise SurefootError(
+            f"RANK and WORLD_SIZE say that this is one of several processes, but {missing[0]} is "
+            "not set. Start the script with torchrun, or unset them to train on one process."
+        )
+    _choose_gpu()
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
+        store=open_store(rank, size, timeout),
+        rank=rank,
+        world_size=size,
+        timeout=timeout,
+    )
+
+
+def _adopt() -> None:
+    if not (torch.cuda.is_initialized() and torch.cuda.current_device()):
+        _choose_gpu()
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0"))
+    if restarts and shares_agent_store() and dist.get_rank() == 0:
+        log.warning(
+            "After a restart, this script's init_process_group may read the dead processes' "
+            "addresses and fail. Start torchrun with --rdzv-backend c10d and "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or let surefoot make the process group."
+        )
+
+
+def _choose_gpu() -> None:
+    if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
+        # A scheduler may show each process its own GPU alone, as number 0.
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
+def _leave(group: ProcessGroup, pid: int, *, destroy: bool) -> None:
+    if os.getpid() != pid:
+        return
+    group.leave()
+    # After an error NCCL would wait here for collectives that never end.
+    failed = group.broken or hasattr(sys, "last_value")
+    if destroy and dist.is_initialized() and not failed:
+        dist.destroy_process_group()
+
+
+def lost_a_process() -> bool:
+    """Whether this process has failed because another did."""
+    return _joined is not None and _joined[1].broken

@@ -91,6 +91,7 @@ class Run:
             raise SurefootError("This Run is already open. Use one `with` block at a time.")
         group = join()
         with ExitStack() as stack:
+            stack.enter_context(group.naming_failures())
             self._gradients = stack.enter_context(closing(Gradients(self._state, group)))
             session = Session(
                 self._folder,

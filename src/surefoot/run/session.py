@@ -74,7 +74,7 @@ class Session:
         self._settings = {"seed": seed, "config": options.config, **settings}
         self._conditions = dict(conditions)
         self._pace = Pace(options)
-        self._signals, self._watchdog = Signals(), Watchdog(options.watchdog_seconds)
+        self._signals, self._watchdog = Signals(), Watchdog(options.watchdog_seconds, group)
         self._deadline = time.monotonic() + (options.max_seconds or math.inf)
         self._wake = 0.0
         self._out_of_time = self._save_due = self._announced = self._ends_epoch = False

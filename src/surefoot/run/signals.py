@@ -7,6 +7,8 @@ import threading
 from types import FrameType
 from typing import Any
 
+from surefoot.group import Group
+
 _NAMES = ("SIGTERM", "SIGINT", "SIGUSR1")
 
 
@@ -51,13 +53,16 @@ class Watchdog:
     It is a C thread, so it also ends a step that hangs while holding the interpreter's lock.
     """
 
-    def __init__(self, seconds: float | None) -> None:
-        self._seconds = seconds
+    def __init__(self, seconds: float | None, group: Group) -> None:
+        self._seconds, self._group = seconds, group
 
     def feed(self, slack_seconds: float) -> None:
         if self._seconds is not None:
+            # The group goes first, as it can tell the process that hangs from those that wait.
+            slack_seconds += self._group.wait_at_most(self._seconds)
             faulthandler.dump_traceback_later(self._seconds + slack_seconds, file=2, exit=True)
 
     def stop(self) -> None:
         if self._seconds is not None:
+            self._group.wait_at_most(None)
             faulthandler.cancel_dump_traceback_later()

@@ -1,8 +1,8 @@
 """The strategy protocol, written as the strategy for one process. Others override parts of it.
 
 Once, in this order: `join`, `wrap`, `attach`. At each start: `loading`, `entries`, `resume`.
-Each step: `begin`; `micro_batch` around each forward pass and its `backward`; `gradient_norm`;
-then `update`, `skip` or `abandon`. Every process makes the same calls.
+Each step: `begin`; `micro_batch` around each forward pass and its `backward`; `carry`;
+`gradient_norm`; then `update`, `skip` or `abandon`. Every process makes the same calls.
 """
 
 import contextlib
@@ -115,6 +115,14 @@ class Strategy:
     def backward(self, loss: Tensor, scale: float) -> None:
         """Add `scale` times the loss's gradient to a sum over all micro-batches and processes."""
         (loss if scale == 1 else loss * scale).backward()
+
+    def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
+        """End the backward passes of a step.
+
+        An engine that talks here anyway can return every process's `note()`, a small JSON value,
+        by rank. That saves the step a collective of its own.
+        """
+        return None
 
     def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor:
         """The norm of that sum, the same on every process. Non-finite if any part of it is."""

@@ -93,6 +93,7 @@ class Fitting:
     def run(self, data: Any, loading: Loading) -> None:
         engine, session, settings = self._engine, self.session, self._engine.settings
         with ExitStack() as stack:
+            stack.enter_context(engine.group.naming_failures())
             stack.callback(engine.strategy.close)
             loading, seed = engine.strategy.loading(loading, session.seed, session)
             engine.passes.seed, engine.passes.seconds = seed, session.journal.seconds

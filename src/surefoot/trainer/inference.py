@@ -21,6 +21,7 @@ from surefoot.trainer.totals import Term, combine, read
 def _batches(engine: Engine, data: Any, loading: Loading) -> Iterator[Iterator[Batch]]:
     # One seed for every evaluation, so that random masks and crops do not move the score.
     with (
+        engine.group.naming_failures(),
         closing(in_order(data, loading, 0, engine.group)) as batches,
         torch.no_grad(),
         evaluation_mode(engine.model),

@@ -84,7 +84,7 @@ class Passes:
         self, objective: Objective, batch: Batch, info: Info, *, scale: float, draw: int
     ) -> Pass:
         """`scale` multiplies the loss. `draw` counts earlier batches that made no step."""
-        if objective.whole_batch is not None and (batch.count > 1 or self._strategy.group.size > 1):
+        if objective.whole_batch is not None and batch.count > 1:
             return self._train_on_whole_batch(objective, batch, info, scale, draw)
         # One micro-batch is not scaled at all, which gives a plain loop's bits.
         result = Pass(unit=batch.samples if batch.count > 1 else None)

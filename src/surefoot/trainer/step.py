@@ -52,8 +52,9 @@ class Stepper:
         strategy.begin(learner, batch)
         result = engine.passes.train(stage.objective, batch, info, scale=scale, draw=draw)
         began = perf_counter()
+        notes = strategy.carry(learner, lambda: self._note(read(result.terms)[0]))
         scaled_norm = strategy.gradient_norm(learner, engine.settings.clip_norm_type)
-        totals, norm, attention = self._agree(result.terms, scaled_norm, batch)
+        totals, norm, attention = self._agree(result.terms, scaled_norm, batch, notes)
         if totals.loss is None:  # every sample has weight 0
             self._buffers.put_back()
             return Outcome(strategy.skip(learner, session), values, attention)
@@ -76,13 +77,18 @@ class Stepper:
         session.journal.seconds["optimizer"] += perf_counter() - began
         return Outcome(reached, totals.means | values, attention)
 
-    def _agree(self, terms: Any, norm: Tensor, batch: Batch) -> tuple[Totals, float, bool | None]:
+    def _note(self, terms: Any) -> list[Any]:
+        return [terms, self._session.wants_attention()]
+
+    def _agree(
+        self, terms: Any, norm: Tensor, batch: Batch, notes: list[Any] | None
+    ) -> tuple[Totals, float, bool | None]:
         # The one wait for the device in a step: the guard must see these before the update.
         terms, value = read(terms, norm)
         group = self._engine.group
         if group.size == 1:
             return combine(terms, batch.samples), value, None
-        everyone = group.exchange([terms, self._session.wants_attention()])
+        everyone = notes or group.exchange(self._note(terms))
         totals = combine((term for each, _ in everyone for term in each), batch.samples)
         return totals, value, any(attention for _, attention in everyone)
 
