@@ -33,9 +33,12 @@ def train(folder):
     if "forgetful" not in quirks:
         state["ema"] = ema
     with surefoot.Run(folder, state=state, config={"out": out}, fresh="fresh" in quirks) as run:
+        first_step = run.step
         for step in run.steps(1 if "short" in quirks else 32):
             x = torch.randn(8, 4) + shift
             loss = (model(x) - x @ ema.T - 1).square().mean()
+            if "same-end" in quirks:
+                loss = loss.detach() + step - first_step + 0 * model.weight.sum() + 0 * model.bias
             loss.backward(); optimizer.step(); optimizer.zero_grad()
             ema.lerp_(model.weight.detach(), 0.1)
             if "silent" not in quirks:
@@ -105,6 +108,11 @@ def test_a_script_that_logs_nothing_is_judged_by_its_checkpoints(drill):
     ended = drill("forgetful", "silent", flags=("--kills", 1))
     resumed = int(re.search(r"with step (\d+) saved", ended.out)[1])
     assert ended.status == 1 and f"between {resumed + 1} and {resumed + 4}" in ended.out
+
+
+def test_another_loss_on_the_way_fails_though_the_weights_end_alike(drill):
+    ended = drill("same-end", flags=("--kills", 1))
+    assert ended.status == 1 and "(loss is" in ended.out and "First tensor" not in ended.out
 
 
 def test_unseeded_data_is_not_blamed_on_the_kills(drill):

@@ -1,5 +1,7 @@
 """What `Job` does for recipes: data identity, the cache, and folders of stages."""
 
+import time
+
 import pytest
 
 from surefoot import SurefootError
@@ -56,3 +58,11 @@ def test_refused_settings_do_not_become_the_defaults_of_a_staged_run(tmp_path):
         Job("test", CommonSettings(lr=1), None, str(tmp_path)).declare_stages(["one", "two"])
         raise SurefootError("other settings")
     assert read_stages(tmp_path) == before
+
+
+def test_a_later_stage_gets_only_the_time_that_is_left():
+    def left(spent):
+        late = Job("test", CommonSettings(max_time="1h"), None, "x", began=time.monotonic() - spent)
+        return late.trainer_options()["max_time"]
+
+    assert 2000 < left(1000) <= 2600 and 0 < left(4000) < 1

@@ -7,11 +7,15 @@ from surefoot.drill.compare import Parting, differences, first_parting, log_part
 from surefoot.folder.manifest import Manifest
 
 
-def ending_differs(one: Path, other: Path) -> bool:
+def differ(one: Path, other: Path) -> bool:
+    """Whether two runs end on other bits, or had another loss on the way."""
     left, right = runs.newest(one), runs.newest(other)
     if left is None or right is None:
         return True
-    return left.step != right.step or bool(differences(left, right))
+    if left.step != right.step or differences(left, right):
+        return True
+    # A run that converges fully can lose state and still come to rest at the same point.
+    return any(each.key == "loss" for each in log_partings(one, other))
 
 
 def diagnose(straight: Path, again: Path, killed: Path) -> list[str]:
@@ -20,7 +24,7 @@ def diagnose(straight: Path, again: Path, killed: Path) -> list[str]:
     assert final is not None
     if runs.newest(killed) is None or runs.newest(again) is None:
         return ["This run was made by the uninterrupted command, and not by a later one."]
-    repeats = not ending_differs(straight, again)
+    repeats = not differ(straight, again)
     parting = first_parting(again, killed)
     # What differs between two equal runs, such as a logged time, says nothing about the kills.
     noise = {each.key for each in log_partings(straight, again)} if repeats else set()

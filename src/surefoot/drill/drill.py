@@ -10,7 +10,7 @@ from pathlib import Path
 
 from surefoot.drill import runs
 from surefoot.drill.compare import log_partings
-from surefoot.drill.diagnose import diagnose, ending_differs
+from surefoot.drill.diagnose import diagnose, differ
 from surefoot.drill.plan import Kill, cadence, plan_kills
 from surefoot.drill.tree import Tree
 from surefoot.errors import SurefootError, TrainingError
@@ -58,12 +58,12 @@ class Drill:
             self._say("FAILED: it starts over instead of resuming. Drop --fresh or fresh=True.")
             return False
         for name in lengths:
-            if ending_differs(straight / name, killed / name):
+            if differ(straight / name, killed / name):
                 self._say(
                     f"The bits differ{_of(name)}. Running it uninterrupted again, to see why."
                 )
                 again = self._uninterrupted("straight-again", saving)
-                self._say("FAILED: the killed run ends on other bits.")
+                self._say("FAILED: the killed run has other bits.")
                 self._say("\n".join(diagnose(straight / name, again / name, killed / name)))
                 return False
             if keys := [each.key for each in log_partings(straight / name, killed / name)]:

@@ -14,6 +14,7 @@ def predict(folder: str, data: Path) -> Iterator[dict]:
 import contextlib
 import os
 import textwrap
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -41,7 +42,7 @@ _TRAINER_SETTINGS = (
     *("seed", "batch_size", "micro_batch_size", "eval_batch_size", "eval_every", "patience"),
     *("scheduler", "clip_norm", "clip_norm_type", "precision", "activation_checkpointing"),
     *("compile", "strategy", "elastic_bits", "device", "deterministic", "trackers", "progress"),
-    *("save_every", "keep", "keep_best", "keep_every", "max_time", "watchdog"),
+    *("save_every", "keep", "keep_best", "keep_every", "watchdog"),
 )
 
 
@@ -62,6 +63,7 @@ class Job(Generic[S]):
     data: Path | None
     out: str
     fresh: bool = False
+    began: float = field(default_factory=time.monotonic)
 
     def need_data(self, what: str, *, example: str) -> Path:
         """The `--data` path. Without one, says `what` the recipe needs and shows an example."""
@@ -138,6 +140,7 @@ class Job(Generic[S]):
             **{name: getattr(settings, name) for name in _TRAINER_SETTINGS},
             "optimizer": {**settings.optimizer, "lr": settings.lr},
             "fresh": self.fresh,
+            "max_time": self._seconds_left(),
             "config": {
                 "recipe": self.recipe,
                 "data": data if isinstance(data, str) else digest(data),
@@ -151,6 +154,15 @@ class Job(Generic[S]):
         """Keywords for `Trainer.fit`."""
         settings = self.settings
         return {"steps": settings.steps, "epochs": settings.epochs, "workers": settings.workers}
+
+    def _seconds_left(self) -> float | None:
+        """The limit is on the whole command, with its reading of data and its earlier stages."""
+        if self.settings.max_time is None:
+            return None
+        from surefoot.run.options import seconds
+
+        limit = seconds("max_time", self.settings.max_time)
+        return max(limit - (time.monotonic() - self.began), 1e-3)
 
     @cached_property
     def _group(self) -> "Group":

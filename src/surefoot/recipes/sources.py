@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -73,6 +73,7 @@ def read_config(path: Path) -> Layer:
     """A TOML, YAML or JSON file of settings."""
     from surefoot.recipes.files import read_text
 
+    parsers: dict[str, Callable[[str], Any]]
     parsers = {".toml": tomllib.loads, ".yaml": parse_yaml, ".yml": parse_yaml, ".json": _json}
     parser = next((parsers[s.lower()] for s in path.suffixes[::-1] if s.lower() in parsers), None)
     if parser is None or path.is_dir():

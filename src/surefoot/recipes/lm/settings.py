@@ -42,7 +42,7 @@ class Settings(CommonSettings):
     sample_tokens: NonNegativeInt = 200
     """The length of a causal model's closing sample."""
 
-    steps: PositiveInt | None = 1000
+    steps: PositiveInt | None = 700
     batch_size: PositiveInt = 16
     lr: PositiveFloat = 3e-3
     """The peak learning rate. With a pretrained model the default is 5e-5."""
