@@ -58,12 +58,11 @@ def train(job: Job[Settings]) -> Outcome:
     lengths = [len(molecules.encode(index)) for index in range(len(molecules))]
     trainer.fit(molecules, valid, collate_fn=collate, lengths=lengths, **job.fit_options())
 
-    which = "best" if settings.keep_best else "last"
     results = {
-        split: {**trainer.evaluate(data, which=which), "molecules": len(data)}
+        split: {**trainer.evaluate(data, which="best"), "molecules": len(data)}
         for split, data in (("valid", valid), ("test", test))
     }
-    lines = [_summary(split, scores, which) for split, scores in results.items()]
+    lines = [_summary(split, scores) for split, scores in results.items()]
     return Outcome("\n".join(lines), files={"results.json": json.dumps(results, indent=2)})
 
 
@@ -113,12 +112,12 @@ def _report_repeats(splits: files.Splits) -> None:
         )
 
 
-def _summary(split: str, scores: dict[str, float], which: str) -> str:
+def _summary(split: str, scores: dict[str, float]) -> str:
     # A handful of held-out molecules may have no chosen token.
     masked = f"{scores['masked_accuracy']:.1%}" if "masked_accuracy" in scores else "not measured"
     return (
         f"{split:<6} masked-token accuracy {masked}  "
         f"exact reconstruction {scores['exact_reconstruction']:.1%}, "
         f"by token {scores['reconstruction_accuracy']:.1%}  "
-        f"({scores['molecules']:,} molecules, {which} checkpoint)"
+        f"({scores['molecules']:,} molecules, best checkpoint)"
     )

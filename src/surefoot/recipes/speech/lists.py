@@ -10,6 +10,7 @@ import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
+from surefoot.recipes.pretrained import known_by
 from surefoot.recipes.speech import kaldi
 from surefoot.recipes.speech.audio import Clip, probe
 from surefoot.recipes.speech.settings import Settings
@@ -87,7 +88,8 @@ def read_input(
             for number, each in enumerate(found, 1)
         ]
     else:
-        columns = _columns(source_column, None, transcripts=False)
+        key, source, target = _columns(source_column, None, transcripts=False)
+        columns = [key, known_by(source, settings.source_column), target]
         rows = files.read_rows(path, columns, check=_checker(settings), skip_bad_rows=skip_bad_rows)
         return [row["utterance"] for row in rows]
     rows = files.check_rows(rows, _checker(settings), skip_bad_rows=skip_bad_rows)

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -42,7 +41,6 @@ class Recogniser(nn.Module):
             stats["cer"] = _rate(*character_errors(references, hypotheses))
         return loss, stats, len(references)
 
-    @torch.no_grad()
     def transcribe(self, speech: Tensor, speech_lengths: Tensor) -> list[str]:
         return self._decode(*self.encoder(speech, speech_lengths))
 

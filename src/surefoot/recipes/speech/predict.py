@@ -12,7 +12,7 @@ from surefoot.recipes.speech.lists import read_input
 from surefoot.recipes.speech.model import Recogniser
 from surefoot.recipes.speech.settings import Settings
 from surefoot.recipes.speech.text import Alphabet
-from surefoot.recipes.speech.wav2vec2 import Pretrained
+from surefoot.recipes.speech.wav2vec2 import FineTuned
 
 
 class Options(Section):
@@ -20,8 +20,8 @@ class Options(Section):
     """The column of audio paths, by name or by position from 1."""
     skip_bad_rows: bool = False
     """Leave out recordings that cannot be read, instead of stopping."""
-    device: str = "cpu"
-    """cpu, cuda or mps."""
+    device: str = "auto"
+    """auto, cpu, cuda or mps."""
 
 
 def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
@@ -31,18 +31,19 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
     )
     family = _restore(settings, extra["family"])
     model = Recogniser(family.encoder(), family.alphabet)
-    model.load_state_dict(surefoot.load_weights(folder, "best" if settings.keep_best else "last"))
-    model.to(options.device).eval()
-    recordings = Recordings(utterances, family)
     # One at a time: a list may mix seconds with hours, and padding to the longest wastes memory.
-    for index, utterance in enumerate(utterances):
-        batch = collate([recordings[index]])
-        speech, lengths = (batch[key].to(options.device) for key in ("speech", "speech_lengths"))
-        (text,) = model.transcribe(speech, lengths)
+    trainer = surefoot.Trainer(folder, model, eval_batch_size=1, device=options.device)
+    texts = trainer.predict(
+        Recordings(utterances, family),
+        lambda model, batch: model.transcribe(batch["speech"], batch["speech_lengths"]),
+        which="best",
+        collate_fn=collate,
+    )
+    for utterance, text in zip(utterances, texts, strict=True):
         yield {"key": utterance.key, "source": utterance.clip.path, "text": text}
 
 
 def _restore(settings: Settings, described: dict) -> Family:
     if settings.model:
-        return Pretrained.restore(described)
+        return FineTuned.restore(described)
     return FromScratch(settings, described["rate"], Alphabet(described["symbols"]))

@@ -14,7 +14,7 @@ from surefoot.recipes.speech.lists import Utterance, read_corpus
 from surefoot.recipes.speech.model import Recogniser
 from surefoot.recipes.speech.settings import PRETRAINED_LR, Settings
 from surefoot.recipes.speech.text import Alphabet, frames_needed
-from surefoot.recipes.speech.wav2vec2 import Pretrained
+from surefoot.recipes.speech.wav2vec2 import FineTuned
 
 logger = logging.getLogger("surefoot")
 
@@ -65,14 +65,13 @@ def train(job: Job[Settings]) -> Outcome:
         **job.fit_options(),
     )
 
-    which = "best" if settings.keep_best else "last"
     results = {
-        split: {**trainer.evaluate(data, which=which), "utterances": len(data)}
+        split: {**trainer.evaluate(data, which="best"), "utterances": len(data)}
         for split, data in (("valid", valid), ("test", test))
     }
     lines = [
         f"{split:<6} WER {scores['wer']:.2%}  CER {scores['cer']:.2%}  "
-        f"({scores['utterances']:,} utterances, {which} checkpoint)"
+        f"({scores['utterances']:,} utterances, best checkpoint)"
         for split, scores in results.items()
     ]
     return Outcome("\n".join(lines), files={"results.json": json.dumps(results, indent=2)})
@@ -81,7 +80,7 @@ def train(job: Job[Settings]) -> Outcome:
 def _family(settings: Settings, utterances: list[Utterance]) -> Family:
     alphabet = Alphabet.of(each.text for each in utterances)
     if settings.model:
-        return Pretrained.fetch(settings.model, alphabet, lowercase=settings.lowercase)
+        return FineTuned.fetch(settings.model, alphabet, lowercase=settings.lowercase)
     # The middle rate: a band that most recordings lack would only tell the others apart.
     rates = sorted(each.clip.rate for each in utterances)
     rate = settings.sample_rate or min(rates[len(rates) // 2], 16_000)

@@ -11,35 +11,36 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.errors import SurefootError, need
+from surefoot.recipes.pretrained import Pretrained
 from surefoot.recipes.speech.text import Alphabet
 
 logger = logging.getLogger("surefoot")
 
 
 @dataclass
-class Pretrained:
-    """How to feed and build a wav2vec2. Without a `name` it is built with no weights loaded."""
+class FineTuned:
+    """How to feed and build a wav2vec2. Without a `source` it is built with no weights loaded."""
 
     config: Any
     rate: int
     normalise: bool
     alphabet: Alphabet
-    name: str | None = None
+    source: Pretrained | None = None
     new_head: bool = False
 
     @classmethod
-    def fetch(cls, name: str, needed: Alphabet, *, lowercase: bool) -> "Pretrained":
+    def fetch(cls, name: str, needed: Alphabet, *, lowercase: bool) -> "FineTuned":
         """Keeps the model's own output layer if that can write every `needed` character."""
-        transformers = need("transformers", "speech")
-        try:
-            config = transformers.Wav2Vec2Config.get_config_dict(name)[0]
-            if config.get("model_type") != "wav2vec2" or config.get("add_adapter"):
-                raise ValueError("it is not a plain wav2vec2 model")
-            config = transformers.Wav2Vec2Config.from_dict(config)
-            preprocessor = _read_json(name, "preprocessor_config.json")
-            own = _own_alphabet(name, config, lowercase=lowercase)
-        except (OSError, ValueError) as error:
-            raise _cannot_load(name, error) from error
+        source = Pretrained(name, setting="model", extra="speech")
+        config = source.config()
+        if config.model_type != "wav2vec2" or config.add_adapter:
+            raise SurefootError(
+                f"model={name} is not a plain wav2vec2 model. Choose one such as "
+                "facebook/wav2vec2-base-960h, or leave model out to train from scratch."
+            )
+        with source.loading():
+            preprocessor = _read_json(source.name, "preprocessor_config.json")
+            own = _own_alphabet(source.name, config, lowercase=lowercase)
 
         alphabet = own if own and set(needed.symbols) <= set(own.symbols) else needed
         if own and alphabet is needed:
@@ -51,10 +52,10 @@ class Pretrained:
         config.pad_token_id = alphabet.blank
         rate = preprocessor.get("sampling_rate", 16000)
         normalise = preprocessor.get("do_normalize", True)
-        return cls(config, rate, normalise, alphabet, name, new_head=alphabet is needed)
+        return cls(config, rate, normalise, alphabet, source, new_head=alphabet is needed)
 
     @classmethod
-    def restore(cls, described: dict) -> "Pretrained":
+    def restore(cls, described: dict) -> "FineTuned":
         config = need("transformers", "speech").Wav2Vec2Config.from_dict(described["config"])
         alphabet = Alphabet(described["symbols"], config.pad_token_id)
         return cls(config, described["rate"], described["normalise"], alphabet)
@@ -80,18 +81,16 @@ class Pretrained:
 
     def encoder(self) -> nn.Module:
         kind = need("transformers", "speech").Wav2Vec2ForCTC
-        if self.name is None:
+        if self.source is None:
             return Wav2Vec2(kind(self.config))
-        try:
+        with self.source.loading():
             network, report = kind.from_pretrained(
-                self.name,
+                self.source.name,
                 config=self.config,
                 dtype=torch.float32,
                 ignore_mismatched_sizes=self.new_head,
                 output_loading_info=True,
             )
-        except (OSError, ValueError) as error:
-            raise _cannot_load(self.name, error) from error
         if self.new_head:
             network.lm_head.reset_parameters()
         if "wav2vec2.masked_spec_embed" in report["missing_keys"]:
@@ -145,11 +144,3 @@ def _read_json(name: str, file: str) -> dict:
     find = need("transformers.utils", "speech").cached_file
     path = find(name, file, _raise_exceptions_for_missing_entries=False)
     return json.loads(Path(path).read_bytes()) if path else {}
-
-
-def _cannot_load(name: str, error: Exception) -> SurefootError:
-    return SurefootError(
-        f"model={name} cannot be loaded: {str(error).splitlines()[0]}\n"
-        "Give a wav2vec2 model's folder or its name on Hugging Face, such as "
-        "facebook/wav2vec2-base-960h, or leave model out to train from scratch."
-    )
