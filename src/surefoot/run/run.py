@@ -116,6 +116,8 @@ class Run:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         exits, self._exits = self._exits, None
         assert exits is not None
+        if error is None and self._loop is None and self._session.journal.values:
+            exits.callback(self._write_log)
         try:
             exits.__exit__(kind, error, traceback)
         except NonFinite as failure:
@@ -147,9 +149,13 @@ class Run:
         """Log numbers under the current step. Outside the loop, under the last finished one."""
         session = self._open_session()
         session.journal.log({**values, **named} if values else named)
-        if self._loop is None or self._loop.ended:
-            session.announce()
-            session.journal.end_step(session.step)
+        # Before the loop of a resumed run, wait: the first start has logged these already.
+        if self._loop.ended if self._loop else session.step == 0:
+            self._write_log()
+
+    def _write_log(self) -> None:
+        self._session.announce()
+        self._session.journal.end_step(self._session.step)
 
     def stop(self) -> None:
         """End the run after this step, saved and finished."""
@@ -204,6 +210,8 @@ class Run:
         if epochs is not None or steps is not None:
             raise SurefootError("Inside run.epochs(), batches takes neither epochs= nor steps=.")
         loop.awaits_batches = False
+        if self._session.cursor.batch:  # the epoch's opening lines were logged before the resume
+            self._session.journal.values.clear()
         feed = self._open_feed(data, loading)
         if not loop.begun:
             self._begin(loop.target.total_steps(feed))
@@ -321,6 +329,7 @@ class Run:
                 "A run has one loop, and this is a second. To do something between epochs, write:"
                 + _EPOCH_FORM
             )
+        self._session.journal.values.clear()
         self._loop = _Loop(target)
         return self._loop
 

@@ -87,7 +87,7 @@ class Fitting:
                 **strategy.conditions(),
             },
         )
-        self.session.history.rollback_window = settings.spike and settings.spike.window
+        self.session.history.rollback_window = settings.spike.window if settings.spike else None
         self._stepper = Stepper(engine, self.session, self._guard, self._metrics)
 
     def run(self, data: Any, loading: Loading) -> None:

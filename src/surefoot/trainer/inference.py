@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -78,14 +79,15 @@ def _rows(returned: Any) -> list[Any]:
     """One entry for each sample, from a result that has them as its first dimension."""
     if isinstance(returned, Mapping | tuple):
         named = isinstance(returned, Mapping)
-        columns = [_rows(each) for each in (returned.values() if named else returned)]
+        values = returned.values() if isinstance(returned, Mapping) else returned
+        columns = [_rows(each) for each in values]
         if len(set(map(len, columns))) == 1:
             rows = zip(*columns, strict=True)
             return [dict(zip(returned, row, strict=True)) if named else row for row in rows]
     elif isinstance(returned, Tensor) and returned.ndim:
         # Copied, as a row cut from a larger tensor would keep all of it in memory.
         return list(returned.to("cpu", copy=True))
-    elif isinstance(returned, list) or getattr(returned, "ndim", 0):
+    elif isinstance(returned, list) or (isinstance(returned, np.ndarray) and returned.ndim):
         return [row.cpu() if isinstance(row, Tensor) else row for row in returned]
     raise SurefootError(
         "The prediction function must return one row for each sample: a tensor, an array or a "

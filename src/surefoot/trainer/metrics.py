@@ -17,12 +17,13 @@ from surefoot.group import Group
 def check_metrics(metrics: Any) -> dict[str, Any]:
     if metrics is None:
         return {}
-    named = dict(metrics.items()) if hasattr(metrics, "items") else {None: None}
-    if not all(hasattr(metric, "metric_state") for metric in named.values()):
+    if not hasattr(metrics, "items") or not all(
+        hasattr(metric, "metric_state") for _, metric in metrics.items()
+    ):
         raise SurefootError(
             'metrics is a dict of torchmetrics objects, such as {"accuracy": BinaryAccuracy()}.'
         )
-    return named
+    return dict(metrics.items())
 
 
 class Metrics(Entry):

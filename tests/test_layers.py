@@ -1,0 +1,53 @@
+"""Imports point down the list of layers, and the light commands stay light."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import surefoot
+
+LAYERS = [
+    *("__main__", "cli", "drill", "recipes", "report", "trainer", "strategies", "run"),
+    *("checkpoint", "data", "group", "folder", "errors"),
+]
+ROOT = Path(surefoot.__file__).parent
+
+
+def imported_layers(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            names = [f"{node.module}.{alias.name}" for alias in node.names]
+        for top, _, rest in (name.partition(".") for name in names):
+            if top == "surefoot" and (layer := rest.partition(".")[0]) in LAYERS:
+                yield layer
+
+
+def test_imports_point_down():
+    upward = []
+    for path in ROOT.rglob("*.py"):
+        own = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        if own != "__init__":
+            above = LAYERS[: LAYERS.index(own)]
+            upward += [(str(path), layer) for layer in imported_layers(path) if layer in above]
+    assert upward == []
+
+
+def test_recipes_use_the_public_api_only():
+    private = [
+        (str(path), layer)
+        for path in (ROOT / "recipes").glob("*/**/*.py")
+        for layer in imported_layers(path)
+        if layer not in ("recipes", "errors")
+    ]
+    assert private == []
+
+
+def test_the_package_and_the_folder_layer_load_without_torch():
+    modules = [f"surefoot.folder.{path.stem}" for path in (ROOT / "folder").glob("[!_]*.py")]
+    code = f"import sys, {', '.join(modules)}; print({{'torch', 'numpy'}} & {{*sys.modules}})"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
