@@ -4,7 +4,6 @@ from functools import cache, partial
 from itertools import product
 
 import pytest
-
 from support.distributed import run_cases
 from support.distributed_scenarios import (
     OPTIMIZERS,
@@ -33,7 +32,7 @@ def trained(tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("strategy", ["ddp"])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_matches_one_process(trained, strategy, size, case):
     (root, results), (reference, _) = trained(strategy, size), trained("single", 1)
     assert "error" not in results[case][0]

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.rendezvous import RendezvousParameters
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
@@ -60,7 +60,7 @@ def launch(nproc: int, argv: list[str]) -> int:
             local_addr="127.0.0.1",
         )
         os.environ["SUREFOOT_LAUNCHER"] = str(os.getpid())
-        agent = _Agent(spec, scratch, lambda: _progress(argv))
+        agent = _Agent(spec, scratch, lambda: _progress(argv), fresh="--fresh" in argv)
         for number in _FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                 signal.signal(number, agent.forward)
@@ -68,16 +68,21 @@ def launch(nproc: int, argv: list[str]) -> int:
             agent.run(spec.role)
         except _Ended as ended:
             return ended.args[0]
+        except SignalException as quit_now:
+            return 128 + quit_now.sigval
         finally:
             spec.rdzv_handler.shutdown()
     return 1
 
 
 class _Agent(LocalElasticAgent):
-    def __init__(self, spec: WorkerSpec, scratch: str, progress: Callable[[], object]) -> None:
+    def __init__(
+        self, spec: WorkerSpec, scratch: str, progress: Callable[[], object], *, fresh: bool
+    ) -> None:
         super().__init__(spec, logs_specs=DefaultLogsSpecs(log_dir=scratch))
         self._progress, self._reached = progress, progress()
         self._idle_restarts = 0
+        self._awaits_fresh = fresh
         self._signal = 0
         self._unsent: list[int] = []
         self._deadline: float | None = None
@@ -112,7 +117,7 @@ class _Agent(LocalElasticAgent):
         """After a deliberate stop the others may still be closing logs, or saying why."""
         if not any(statuses):
             return False
-        if any(each and each < 0 for each in statuses):
+        if statuses[0] in (2, GAVE_UP) or any(each and each < 0 for each in statuses):
             return True
         grace = 2.0 if 1 in statuses else _STOP_GRACE_SECONDS
         self._deadline = min(self._deadline or float("inf"), time.monotonic() + grace)
@@ -121,6 +126,9 @@ class _Agent(LocalElasticAgent):
     def _may_restart(self, statuses: list[int | None]) -> bool:
         reached = self._progress()
         self._idle_restarts = self._idle_restarts + 1 if reached == self._reached else 1
+        self._awaits_fresh &= reached == self._reached
+        # Workers ignore --fresh once the restart count is above 0, and would resume the old run.
+        self._remaining_restarts += self._awaits_fresh
         self._reached = reached
         again = self._idle_restarts <= MOST_IDLE_RESTARTS
         then = f"Giving up, as {MOST_IDLE_RESTARTS} restarts in a row saved nothing new."
@@ -130,7 +138,7 @@ class _Agent(LocalElasticAgent):
 
 
 def exit_status(statuses: list[int | None], received: int) -> int | None:
-    """The job's exit status, or None to restart it. A worker's None means that it had to be killed."""
+    """The job's exit status, or None to restart it. Workers that were killed here have None."""
     if all(each == 0 for each in statuses):
         return 0
     for each in statuses:

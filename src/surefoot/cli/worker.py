@@ -10,7 +10,7 @@ import time
 from surefoot.cli import main
 
 GAVE_UP = 70
-"""In place of exit status 1, when surefoot itself stopped the run: a restart would only repeat it."""
+"""In place of status 1, when surefoot itself ended the run: a restart would only repeat that."""
 
 _PR_SET_PDEATHSIG = 1
 

@@ -120,6 +120,8 @@ class ProcessGroup(Group):
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
+        users = [] if self._watch is None else self._watch.users
+        users.append(None)
         try:
             yield
         except RuntimeError as error:
@@ -128,6 +130,8 @@ class ProcessGroup(Group):
             if verdict is None:
                 raise
             raise TrainingError(f"{verdict} Start the job again to resume it.") from None
+        finally:
+            users.pop()
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [None] * self.size

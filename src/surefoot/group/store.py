@@ -14,7 +14,7 @@ _LOOPBACK = "127.0.0.1"
 
 
 def shares_agent_store() -> bool:
-    """Whether the store belongs to torchrun, and so outlives a restart. Otherwise it is rank 0's."""
+    """Whether the store belongs to torchrun, and so outlives a restart. Else it is rank 0's."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 

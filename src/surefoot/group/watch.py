@@ -46,6 +46,8 @@ class Watch:
     def __init__(self, store: Any, rank: int, size: int) -> None:
         self.seconds = self.default_seconds = timeout_seconds()
         self.verdict: str | None = None
+        self.users: list[None] = []
+        """One item for each block of surefoot's under way. The user's own waits are not timed."""
         self._store, self._rank, self._size = store, rank, size
         self._channels: list[tuple[Any, int]] = []
         self._beats = 0
@@ -127,19 +129,15 @@ class Watch:
 
     def _judge(self) -> None:
         counts: list[int] = []
-        moved: list[float] = []
-        looked, before = -math.inf, None
+        moved, looked, before = 0.0, -math.inf, None
         while not self._stop.wait(_BEAT_SECONDS) and not self._host_left:
             if self.verdict is not None:
                 return self._end()
             now, current = time.monotonic(), self._counts()
-            moved = [
-                moved[index] if counts[index : index + 1] == [count] else now
-                for index, count in enumerate(current)
-            ]
-            counts = current
+            if current != counts or not self.users:
+                counts, moved = current, now
             # Nothing is read while collectives flow, so a large job does not load its store.
-            idle = now - max(moved)
+            idle = now - moved
             if idle < self.seconds / 2:
                 looked, before = -math.inf, None
             elif now - looked >= self.seconds / 2:
@@ -199,8 +197,9 @@ class Watch:
 
 def _entered(handle: Any) -> int:
     try:
-        return handle._get_sequence_number_for_group()
-    except RuntimeError:  # a backend that does not count
+        backends = (handle._get_backend(device) for device in handle._device_types)
+        return sum(backend._get_sequence_number_for_group() for backend in backends)
+    except (AttributeError, RuntimeError):  # a backend that does not count
         return 0
 
 

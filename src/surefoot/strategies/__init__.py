@@ -20,7 +20,9 @@ _CLASSES = {
 }
 
 
-def make_strategy(spec: str | Mapping[str, Any] | Strategy) -> Strategy:
+def make_strategy(
+    spec: str | Mapping[str, Any] | Strategy, *, elastic_bits: bool = False
+) -> Strategy:
     """A strategy from its name, or from {"name": ..., its options}."""
     if isinstance(spec, Strategy):
         return spec
@@ -36,4 +38,11 @@ def make_strategy(spec: str | Mapping[str, Any] | Strategy) -> Strategy:
     for key in options.keys() - known.keys():
         hint = nearest(key, known) if known else "It has none."
         raise SurefootError(f"The {name} strategy has no option {key!r}. {hint}")
-    return kind(**options)
+    if not elastic_bits:
+        return kind(**options)
+    if name not in ("single", "ddp"):
+        raise SurefootError(
+            f'elastic_bits=True works with strategy="single" or "ddp", not "{name}", which adds '
+            "gradients in an order of its own."
+        )
+    return import_module(f"{__name__}.elastic").Elastic(name)

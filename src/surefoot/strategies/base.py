@@ -65,6 +65,8 @@ class Strategy:
     """Whether a named optimizer may use its fused kernel."""
     always_backward = False
     """Whether a micro-batch of weight 0 still needs its backward pass, for the collectives."""
+    places_model = False
+    """Whether `wrap` moves the model to its device, because all of it may not fit there."""
 
     group: Group
     """The processes that share each batch."""

@@ -73,7 +73,7 @@ class Engine:
         self.model, self.strategy, self.stages, self.settings = model, strategy, stages, settings
         self.group = strategy.group
         self.device = pick_device(settings.device, model)
-        if settings.device is not None:
+        if settings.device is not None and not strategy.places_model:
             model.to(self.device)
         job = Job(
             model=model,

@@ -127,7 +127,7 @@ class Trainer:
             self._stages = make_stages(phases, loss_fn, optimizer, scheduler, maximise=maximise)
         self._callbacks = _checked_callbacks(callbacks)
         self._entries = user_state(state or {}).entries
-        self._strategy = make_strategy(strategy)
+        self._strategy = make_strategy(strategy, elastic_bits=elastic_bits)
         self._seed = resolve_seed(self._folder, self._options, self._strategy.join())
         self._model = _built(model, self._seed)
         self._collate_fn: Callable[[Any], Any] | None = None
@@ -253,9 +253,11 @@ class Trainer:
 
     def _loading(self, collate_fn: Callable[[Any], Any] | None, workers: int) -> Loading:
         settings = self._settings
+        # Split by process, a batch would give scores whose bits depend on how many there are.
+        by_process = settings.eval_batch_size and not settings.elastic_bits
         return Loading(
             batch_size=settings.eval_batch_size or settings.batch_size or _EVAL_BATCH_SIZE,
-            micro_batch_size=None if settings.eval_batch_size else settings.micro_batch_size,
+            micro_batch_size=None if by_process else settings.micro_batch_size,
             collate_fn=collate_fn or self._collate_fn,
             workers=workers,
             pin_memory=self._engine.device.type == "cuda",

@@ -1,0 +1,98 @@
+"""Ranks are killed, torchrun restarts them, and the bits are those of an unbroken run."""
+
+import os
+import random
+import threading
+from functools import partial
+
+import pytest
+from support.distributed import free_port, on_ranks
+from support.distributed_scenarios import assert_same_log, assert_same_state, by_tokens, train
+from support.distributed_torchrun import Torchrun
+from support.processes import die
+
+import surefoot
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.staging import Staging
+
+STEPS = 12
+
+
+def job(folder, strategy, **changes):
+    return train(folder, "dropout", strategy, steps=STEPS, save_every=2, **changes)
+
+
+def job_with_kills(folder, strategy, size):
+    """Once each: a rank dies inside a step, one while it writes, and the first before a commit."""
+    rank, chance = int(os.environ["RANK"]), random.Random(f"{strategy}{size}")
+    victim, delay = chance.randrange(size), chance.uniform(0, 0.01)
+    write, commit = Staging.write, Staging.commit
+    step = 0
+
+    def first_time(name):
+        mark = folder.parent / f"killed-{name}"
+        return not mark.exists() and not mark.touch()
+
+    def loss_fn(model, batch, info):
+        nonlocal step
+        step = info.step
+        if step == 3 and rank == victim and first_time("stepping"):
+            threading.Timer(delay, die).start()
+        return by_tokens(model, batch)
+
+    def writing(*arguments):
+        written = write(*arguments)
+        if step >= 7 and rank == size - 1 and first_time("writing"):
+            die()
+        return written
+
+    def committing(staging, manifest):
+        if manifest.step == 10 and first_time("committing"):
+            die()
+        commit(staging, manifest)
+
+    Staging.write, Staging.commit = writing, committing
+    job(folder, strategy, loss_fn=loss_fn)
+
+
+def assert_survived(tmp_path, strategy, size):
+    on_ranks(size, tmp_path, lambda rank: job(tmp_path / "straight", strategy))
+    assert_same_state(tmp_path / "run", tmp_path / "straight", within=0)
+    assert_same_log(tmp_path / "run", tmp_path / "straight", within=0)
+    assert surefoot.status(tmp_path / "run")["finished"]
+    events = list(RunFolder(tmp_path / "run").events.read())
+    assert [event["level"] for event in events if event["event"] == "resume"] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_plain_torchrun_restarts_to_the_same_bits(tmp_path, strategy, size):
+    """Its default store outlives the workers, with their addresses in it."""
+    port, work = free_port(), partial(job_with_kills, tmp_path / "run", strategy, size)
+    options = [f"--nproc-per-node={size}", "--max-restarts=3", f"--master-port={port}"]
+    Torchrun(tmp_path / "log", work, *options, hosts=port).ok()
+    assert_survived(tmp_path, strategy, size)
+
+
+def test_two_agents_as_two_nodes(tmp_path):
+    port, work = free_port(), partial(job_with_kills, tmp_path / "run", "ddp", 3)
+    options = ["--nnodes=2", "--max-restarts=6", "--rdzv-backend=c10d", "--rdzv-id=job"]
+    options.append(f"--rdzv-endpoint=127.0.0.1:{port}")
+    nodes = [
+        Torchrun(
+            tmp_path / f"log-{node}",
+            work,
+            *options,
+            f"--nproc-per-node={2 - node}",
+            f"--rdzv-conf=is_host={int(node == 0)}",
+            hosts=port if node == 0 else None,
+        )
+        for node in (0, 1)
+    ]
+    try:
+        for node in nodes:
+            node.ok()
+    finally:
+        for node in nodes:
+            node.kill()
+    assert_survived(tmp_path, "ddp", 3)
