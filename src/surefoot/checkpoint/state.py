@@ -26,6 +26,8 @@ class Entry(ABC):
     """State that captures and restores itself, for engines that keep it in their own layout."""
 
     per_process = False
+    wraps: Any = None
+    """The model or optimizer that it stands for, if any, which `State.find` then finds."""
 
     @abstractmethod
     def capture(self) -> Any:
@@ -122,6 +124,8 @@ def _children(value: Any) -> Iterator[tuple[Any, Any]]:
 def _find(value: Any, path: str, kind: type[T]) -> Iterator[tuple[str, T]]:
     if isinstance(value, kind):
         yield path, value
+    if isinstance(value, Entry) and isinstance(value.wraps, kind):
+        yield path, value.wraps
     for key, child in _children(value):
         yield from _find(child, f"{path}/{key}", kind)
 
