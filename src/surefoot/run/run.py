@@ -6,29 +6,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LRScheduler
 
 from surefoot.checkpoint.saver import NonFinite
-from surefoot.checkpoint.snapshot import take
 from surefoot.checkpoint.state import State
-from surefoot.data import Batch, Cursor, Feed, Loading, Purpose, in_order, open_feed, reseed
-from surefoot.errors import SurefootError, TrainingError
+from surefoot.data import Loading, Purpose, in_order, reseed
+from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.group import join
 from surefoot.run.gradients import Gradients
+from surefoot.run.loop import EPOCH_FORM, Loop
 from surefoot.run.options import Target, parse_options, required
 from surefoot.run.record import resolve_seed
-from surefoot.run.session import Asks, Session
-
-_EPOCH_FORM = """
-    for epoch in run.epochs(3):
-        for batch in run.batches(data, batch_size=32):
-            ..."""
+from surefoot.run.session import Session
 
 
 class Run:
@@ -84,7 +77,8 @@ class Run:
             deterministic=deterministic,
         )
         self._exits: ExitStack | None = None
-        self._step, self._epoch, self._weight = 0, 0, 1.0
+        self._session: Session | None = None
+        self._loop: Loop | None = None
 
     def __enter__(self) -> "Run":
         if self._exits is not None:
@@ -103,59 +97,54 @@ class Run:
                 conditions={},
             )
             self._session = stack.enter_context(session)
-            stack.callback(self._close_feed)
             self._exits = stack.pop_all()
-        self._options = replace(self._options, fresh=False)
-        self._step, self._epoch = session.step, session.cursor.epoch
-        self._loop: _Loop | None = None
-        self._feed: tuple[Any, Loading, Feed] | None = None
+        self._options, self._loop = replace(self._options, fresh=False), None
         if group.size > 2 and group.rank == 0:
             _warn_of_rebuilt_buckets(self._state)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        session, loop = self._open_session(), self._loop
         exits, self._exits = self._exits, None
         assert exits is not None
-        if error is None and self._loop is None and self._session.journal.values:
-            exits.callback(self._write_log)
+        if error is None and loop is None and session.journal.values:
+            exits.callback(session.log_outside_loop)
         try:
             exits.__exit__(kind, error, traceback)
         except NonFinite as failure:
-            raise self._diverged(failure) from None
-        if error is None and self._loop is not None and not self._loop.ended:
+            raise (loop.diverged(failure) if loop else failure) from None
+        if error is None and loop is not None and not session.finished:
             warnings.warn(
-                f"The loop was left early, so nothing after step {self._session.history.saved_step}"
-                " is saved and the run is not finished. To end a run early, call run.stop() "
-                "instead of break.",
+                f"The loop was left early, so nothing after step {session.history.saved_step} is "
+                "saved and the run is not finished. To end a run early, call run.stop() instead "
+                "of break.",
                 stacklevel=2,
             )
 
     @property
     def step(self) -> int:
         """How many steps are finished."""
-        return self._step
+        return self._session.step if self._session else 0
 
     @property
     def epoch(self) -> int:
         """The epoch of the current batch, from 0."""
-        return self._epoch
+        if self._loop is not None:
+            return self._loop.epoch
+        return self._session.cursor.epoch if self._session else 0
 
     @property
     def weight(self) -> float:
         """The factor for this process's mean loss, as shares of a batch can be unequal."""
-        return self._weight
+        return self._loop.weight if self._loop else 1.0
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Log numbers under the current step. Outside the loop, under the last finished one."""
         session = self._open_session()
         session.journal.log({**values, **named} if values else named)
         # Before the loop of a resumed run, wait: the first start has logged these already.
-        if self._loop.ended if self._loop else session.step == 0:
-            self._write_log()
-
-    def _write_log(self) -> None:
-        self._session.announce()
-        self._session.journal.end_step(self._session.step)
+        if session.finished if self._loop else session.step == 0:
+            session.log_outside_loop()
 
     def stop(self) -> None:
         """End the run after this step, saved and finished."""
@@ -166,13 +155,11 @@ class Run:
         target = Target(required("steps", steps, least=0), None)
         if self._options.cadence.epoch:
             raise SurefootError('run.steps() has no epochs, so save_every cannot be "epoch".')
-        self._start(target)
-        self._begin(target.steps)
-        return self._steps()
+        return self._start(target).steps()
 
     def epochs(self, epochs: int) -> Iterator[int]:
         """The numbers of the unfinished epochs, from 0. Call `batches` once in each."""
-        return self._epochs(self._start(Target(None, required("epochs", epochs, least=0))))
+        return self._start(Target(None, required("epochs", epochs, least=0))).epochs()
 
     def batches(
         self,
@@ -189,8 +176,6 @@ class Run:
         max_tokens: int | None = None,
     ) -> Iterator[Any]:
         """The unfinished batches of the run or, inside `epochs`, of this epoch."""
-        loop = self._loop if self._exits else None
-        in_epoch = loop is not None and loop.awaits_batches
         loading = Loading(
             batch_size=batch_size,
             shuffle=shuffle,
@@ -199,23 +184,12 @@ class Run:
             drop_last=drop_last,
             lengths=lengths,
             max_tokens=max_tokens,
-            persistent=not in_epoch,
         )
-        if loop is None or not in_epoch:
-            target = Target.of(steps, epochs)
-            self._start(target)
-            feed = self._open_feed(data, loading)
-            self._begin(target.total_steps(feed))
-            return self._all_batches(feed)
+        if self._loop is None or not self._loop.awaits_batches:
+            return self._start(Target.of(steps, epochs)).batches(data, loading)
         if epochs is not None or steps is not None:
             raise SurefootError("Inside run.epochs(), batches takes neither epochs= nor steps=.")
-        loop.awaits_batches = False
-        if self._session.cursor.batch:  # the epoch's opening lines were logged before the resume
-            self._session.journal.values.clear()
-        feed = self._open_feed(data, loading)
-        if not loop.begun:
-            self._begin(loop.target.total_steps(feed))
-        return self._epoch_batches(feed, loop)
+        return self._loop.epoch_batches(data, loading)
 
     def evaluate(
         self,
@@ -233,8 +207,11 @@ class Run:
         session = self._open_session()
         loading = Loading(batch_size=batch_size, collate_fn=collate_fn, workers=workers)
         rows = []
-        with torch.no_grad(), closing(in_order(data, loading, session.seed, session.group)) as all:
-            for batch in all:
+        with (
+            torch.no_grad(),
+            closing(in_order(data, loading, session.seed, session.group)) as batches,
+        ):
+            for batch in batches:
                 session.keep_alive()
                 for part in batch.micro_batches:
                     reseed(session.seed, batch.number, part.index, Purpose.EVALUATE)
@@ -248,181 +225,22 @@ class Run:
             sums[key][1] += samples
         return {key: total / samples for key, (total, samples) in sums.items()}
 
-    # The three loops
-
-    def _steps(self) -> Iterator[int]:
-        session = self._session
-        seconds = session.journal.seconds
-        while not session.finished:
-            reseed(session.seed, session.step, session.group.rank, Purpose.COMPUTE)
-            began = perf_counter()
-            yield session.step
-            seconds["compute"] += perf_counter() - began
-            self._end_step(session.cursor, 0, self._poll())
-
-    def _all_batches(self, feed: Feed) -> Iterator[Any]:
-        session = self._session
-        while not session.finished:
-            with closing(self._served(feed)) as served:
-                for batch in served:
-                    yield batch.micro_batches[0].data
-                    self._end_step(batch.after, batch.samples, self._poll())
-                    if session.finished:
-                        break
-
-    def _epochs(self, loop: "_Loop") -> Iterator[int]:
-        session = self._session
-        if session.is_done(loop.target):
-            self._begin(None)
-        while not session.finished:
-            loop.awaits_batches, loop.last_batch = True, None
-            self._epoch = session.cursor.epoch
-            reseed(session.seed, self._epoch, -1, Purpose.BETWEEN)
-            yield self._epoch
-            if loop.awaits_batches:
-                raise SurefootError(f"Each epoch must loop over run.batches once:{_EPOCH_FORM}")
-            if loop.last_batch is None:
-                return  # the inner loop was left early, and leaving the block will say so
-            self._end_step(loop.last_batch.after, loop.last_batch.samples, self._poll())
-
-    def _epoch_batches(self, feed: Feed, loop: "_Loop") -> Iterator[Any]:
-        with closing(self._served(feed)) as served:
-            for batch in served:
-                yield batch.micro_batches[0].data
-                asks = None if batch.last else self._poll()
-                if asks is None or asks.stop:
-                    # This step stays open, so that it takes in the code after the inner loop.
-                    loop.last_batch = batch
-                    break
-                self._end_step(batch.after, batch.samples, asks)
-        reseed(self._session.seed, self._step, -2, Purpose.BETWEEN)
-
-    def _served(self, feed: Feed) -> Any:
-        """The rest of the epoch, each batch with its step's seed in place."""
-        session = self._session
-        seconds, rank, size = session.journal.seconds, session.group.rank, session.group.size
-        with closing(feed.epoch(session.cursor)) as batches:
-            began = perf_counter()
-            for batch in batches:
-                self._epoch, self._batch = batch.epoch, batch
-                if size > 1:
-                    self._weight = batch.micro_batches[0].samples * size / batch.samples
-                reseed(session.seed, session.step, rank, Purpose.COMPUTE)
-                loaded = perf_counter()
-                seconds["data"] += loaded - began
-                saving = seconds["save"]
-                yield batch
-                began = perf_counter()
-                seconds["compute"] += began - loaded - (seconds["save"] - saving)
-
-    # Their shared parts
-
     def _open_session(self) -> Session:
-        if self._exits is None:
+        if self._exits is None or self._session is None:
             raise SurefootError("A Run works inside its block: `with surefoot.Run(...) as run:`.")
         return self._session
 
-    def _start(self, target: Target) -> "_Loop":
-        self._open_session()
+    def _start(self, target: Target) -> Loop:
+        session = self._open_session()
+        assert self._exits is not None
         if self._loop is not None:
             raise SurefootError(
                 "A run has one loop, and this is a second. To do something between epochs, write:"
-                + _EPOCH_FORM
+                + EPOCH_FORM
             )
-        self._session.journal.values.clear()
-        self._loop = _Loop(target)
+        session.journal.values.clear()
+        self._loop = self._exits.enter_context(closing(Loop(session, self._gradients, target)))
         return self._loop
-
-    def _begin(self, total_steps: int | None) -> None:
-        session, loop = self._session, self._loop
-        assert loop is not None
-        if session.was_finished and not session.is_done(loop.target):
-            for path, scheduler in self._state.find(LRScheduler):
-                if not any(group["lr"] for group in scheduler.optimizer.param_groups):
-                    raise SurefootError(
-                        f"The run cannot be extended: {path} has brought the learning rate to 0. "
-                        f"Use `surefoot branch` to go on from step {session.step} with another "
-                        "schedule, or pass fresh=True to start over."
-                    )
-        loop.begun = True
-        session.begin(loop.target, total_steps)
-        loop.ended = session.finished
-
-    def _open_feed(self, data: Any, loading: Loading) -> Feed:
-        if self._feed is not None:
-            old_data, old_loading, feed = self._feed
-            same = old_data is data and loading.lengths is old_loading.lengths
-            if same and replace(loading, lengths=None) == replace(old_loading, lengths=None):
-                return feed
-            self._close_feed()
-        feed = open_feed(data, loading, self._session.seed, self._session.group)
-        self._feed = data, loading, feed
-        self._session.use_data(feed.describe())
-        return feed
-
-    def _close_feed(self) -> None:
-        if self._feed is not None:
-            self._feed[2].close()
-            self._feed = None
-
-    def _poll(self) -> Asks:
-        session = self._session
-        journal, best = session.journal, session.history.best
-        if best.goal is not None and best.offer(self._step + 1, journal.value(best.goal.key)):
-            session.save_asked = True
-        loss = journal.values.get("loss")
-        session.inspect_asked = type(loss) is float and loss - loss != 0
-        return session.poll()
-
-    def _end_step(self, cursor: Cursor, samples: int, asks: Asks) -> None:
-        session, loop = self._session, self._loop
-        assert loop is not None
-        try:
-            if asks.inspect:
-                session.group.each(self._inspect)
-            session.move(self._step + 1, cursor)
-            session.end_step(samples, asks, self._gradients.hold)
-        except NonFinite as failure:
-            raise self._diverged(failure) from None
-        finally:
-            self._step, loop.ended = session.step, session.finished
-        self._gradients.stepped = False
-
-    def _inspect(self) -> None:
-        """After a non-finite loss, look at the state now, and not only at the next save."""
-        session = self._session
-        snapshot = take(session.history.state, session.group.rank)
-        for name in snapshot.non_finite(session.history.saver.exempt):
-            raise NonFinite(self._step + 1, name)
-
-    def _diverged(self, failure: NonFinite) -> TrainingError:
-        session = self._session
-        sound = max(self._folder.steps())
-        began = session.journal.first_non_finite_loss
-        if began is None and session.inspect_asked:
-            began = failure.step
-        if began is None or began > failure.step:
-            where = f"It began after step {sound}; no non-finite loss was logged."
-        else:
-            where = f"It began at step {began}, whose loss was not finite."
-        batch: Batch | None = getattr(self, "_batch", None)
-        if began == failure.step and session.inspect_asked and batch and batch.indices:
-            where += f" Its samples were {batch.indices[:32]}."
-        session.journal.event(failure.step, "stop", reason=str(failure))
-        return TrainingError(
-            f"{failure} {where} That state was not saved, and step {sound} is sound. Fix the "
-            f"cause and run again, or use `surefoot branch {self._folder.location} --step {sound} "
-            "--out NEW` to go on with other settings."
-        )
-
-
-class _Loop:
-    """Where the user's loop is."""
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
-        self.begun = self.ended = self.awaits_batches = False
-        self.last_batch: Batch | None = None
 
 
 def user_state(entries: Mapping[str, Any]) -> State:

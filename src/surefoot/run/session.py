@@ -12,21 +12,19 @@ from typing import Any
 
 import torch
 
-import surefoot
 from surefoot.checkpoint.saver import NonFinite
 from surefoot.data import Cursor, Purpose, reseed
 from surefoot.errors import Stopped
 from surefoot.folder.folder import RunFolder
 from surefoot.group import Group
-from surefoot.run import origin, record
 from surefoot.run.history import History
 from surefoot.run.journal import Journal
 from surefoot.run.options import Options, Target
 from surefoot.run.pace import Pace
+from surefoot.run.place import StepsIn
 from surefoot.run.progress import Progress, show_notices
-from surefoot.run.settings import environment, refusal, why_not_same_bits
 from surefoot.run.signals import Signals, Watchdog
-from surefoot.run.trackers import Trackers
+from surefoot.run.start import Start
 
 log = logging.getLogger("surefoot")
 
@@ -72,14 +70,21 @@ class Session:
         self.history = History(folder, options, entries, group, self.journal)
         self.stop_asked = self.save_asked = self.inspect_asked = False
         self._settings = {"seed": seed, "config": options.config, **settings}
-        self._conditions = dict(conditions)
+        self.start = Start(
+            folder,
+            options,
+            self.history,
+            self.journal,
+            group,
+            model=entries.get("model"),
+            conditions=conditions,
+        )
         self._pace = Pace(options)
         self._signals, self._watchdog = Signals(), Watchdog(options.watchdog_seconds, group)
         self._deadline = time.monotonic() + (options.max_seconds or math.inf)
         self._wake = 0.0
-        self._out_of_time = self._save_due = self._announced = self._ends_epoch = False
+        self._out_of_time = self._save_due = self._ends_epoch = False
         self._progress: Progress | None = None
-        self._data: dict[str, Any] | None = None
         self._undo = contextlib.ExitStack()
 
     # Starting
@@ -91,12 +96,10 @@ class Session:
             if self.options.deterministic:
                 self._undo.enter_context(_deterministic())
             history = self.history
-            conditions = environment(history.state, self.group.size, self.options.deterministic)
-            self._conditions = {**conditions, **self._conditions}
             history.open(self._settings)
             if history.loaded is None:
                 history.check_room()
-                self._write_info()
+                self.start.write_info()
                 self._save(block=True)
             else:
                 self._take_place()
@@ -110,45 +113,17 @@ class Session:
     def _take_place(self) -> None:
         manifest = self.history.loaded
         assert manifest is not None
-        self.step, self.cursor = manifest.step, self.history.loaded_cursor
-        if self._data is not None and self.history.is_origin(manifest):
-            self.cursor = origin.place(self.cursor, self.history.info["origin"], self._data)
+        self.step, self.cursor = manifest.step, self.start.cursor
         self.journal.newest = dict(manifest.run.get("metrics") or {})
         self.finished = self.stop_asked = self.save_asked = self._save_due = False
         self._pace.restart(self.step)
 
     def is_done(self, target: Target) -> bool:
         """Whether the restored run has nothing left to do."""
-        manifest = self.history.loaded
-        run = {} if manifest is None or self.history.is_origin(manifest) else manifest.run
-        stopped = run.get("stopped") and not _exceeds(target, Target(**run["target"]))
-        return bool(stopped or target.reached(self.step, self.cursor))
+        return self.start.was_stopped(target) or target.reached(self.step, self.cursor)
 
-    @property
-    def was_finished(self) -> bool:
-        manifest = self.history.loaded
-        return manifest is not None and manifest.run.get("finished") is True
-
-    def use_data(self, data: dict[str, Any]) -> None:
-        """Record the data. The first call checks it against what the run had before."""
-        history, info = self.history, self.history.info
-        if self._data is None:
-            changes = next(filter(None, self.group.gather(self._data_changes(data))), [])
-            if changes:
-                raise refusal(self.folder.location, changes, self.step)
-            if history.untrained or "data" not in info["settings"]:
-                info["settings"] = {**info["settings"], "data": data}
-            if history.is_origin(history.loaded):
-                self.cursor = origin.place(self.cursor, info["origin"], data)
-        self._data = data
-        if self.group.any(record.data_in(info, self.cursor.epoch) != data and self.group.rank == 0):
-            info["data_by_epoch"] = {**info.get("data_by_epoch", {}), str(self.cursor.epoch): data}
-            history.write_info()
-
-    def _data_changes(self, data: dict[str, Any]) -> list[str]:
-        if self.history.untrained or self.group.rank > 0:
-            return []
-        return record.data_changes(self.history.info, data, self.cursor)
+    def use_data(self, data: dict[str, Any], steps_in: StepsIn) -> None:
+        self.cursor = self.start.use_data(data, steps_in, self.step, self.cursor)
 
     def begin(self, target: Target, total_steps: int | None) -> None:
         """Start the loop, or find that it is finished. Nothing is refused after this."""
@@ -156,18 +131,19 @@ class Session:
         self.target, self.finished = target, self.is_done(target)
         if not self.finished and history.loaded is not None:
             history.check_room()
-        self.announce()
-        if self.finished and self.was_finished:
+        self.start.announce(self.step, finished=self.finished)
+        self._pace.failures = history.info.get("failures", 0)
+        if self.finished and self.start.was_finished:
             self.say("%s is already finished, at step %d.", self.folder.location, self.step)
         else:
             history.info["target"] = {**asdict(target), "total_steps": total_steps}
-            self._write_info()
-            if self.finished != self.was_finished:
+            self.start.write_info()
+            if self.finished != self.start.was_finished:
                 history.amend(self._standing())
                 self.journal.event(self.step, "finish" if self.finished else "extend")
-        if history.loaded is not None:  # a kill may have come between a commit and its tidying
-            self.group.first(lambda: history.prune(history.best.steps) if self.finished else None)
         if self.finished:
+            # A kill may have come between the last commit and its tidying.
+            self.group.first(lambda: history.prune(history.best.steps))
             self._leave_loop()
             return
         if self.options.stop_at is not None and self.step >= self.options.stop_at:
@@ -178,51 +154,10 @@ class Session:
         self._looping = True
         self._watchdog.feed(_TICK_SECONDS)
 
-    def announce(self) -> None:
-        """Once a start: cut the log back to the checkpoint, and say what kind of start this is."""
-        if self._announced:
-            return
-        self._announced = True
-        manifest, info = self.history.loaded, self.history.info
-        if self.group.rank == 0:
-            trackers = Trackers(self.options.trackers, self.folder, info["id"], info["settings"])
-            self.journal.trackers = trackers
-        if manifest is None:
-            self.journal.rewind(0, expect_replay=False)
-            self.journal.event(0, "start")
-            return
-        reasons = why_not_same_bits(manifest.run.get("environment", {}), self._conditions)
-        same_as_last = not why_not_same_bits(info.get("environment", {}), self._conditions)
-        comparable = same_as_last and not reasons and self._conditions.get("repeatable", True)
-        lost = self.journal.rewind(self.step, expect_replay=comparable)
-        if self.finished and self.was_finished:
-            return
-        self._pace.failures = info["failures"] = info.get("failures", 0) + (not self.was_finished)
-        level = 3 if not self._conditions.get("repeatable", True) else 2 if reasons else 1
-        self.journal.event(self.step, "resume", level=level, reasons=reasons, lost_steps=lost)
-        self.say("Resuming %s from step %d.", self.folder.location, self.step)
-        if level == 2 and self.group.rank == 0:
-            log.warning(
-                "This resume keeps the samples and the state (level 2), but may not give the "
-                "same bits: %s.",
-                "; ".join(reasons),
-            )
-
-    def _write_info(self) -> None:
-        options = self.options
-        self.history.info.update(
-            surefoot=surefoot.__version__,
-            environment=self._conditions,
-            extra=options.extra,
-            options={
-                "save_every": str(options.cadence),
-                "keep": options.keep,
-                "keep_best": options.keep_best,
-                "keep_every": options.keep_every,
-                "best": options.goal and f"{options.goal.mode}:{options.goal.key}",
-            },
-        )
-        self.history.write_info()
+    def log_outside_loop(self) -> None:
+        """Write what has been logged under the last finished step."""
+        self.start.announce(self.step, finished=self.finished or self.start.was_finished)
+        self.journal.end_step(self.step)
 
     def say(self, message: str, *values: object) -> None:
         if self.group.rank == 0:
@@ -260,7 +195,7 @@ class Session:
     def _show_progress(self, *, final: bool = False) -> None:
         if self._progress is not None:
             journal, cursor = self.journal, self.cursor
-            epoch = None if self._data is None else max(0, cursor.epoch - (cursor.batch == 0))
+            epoch = None if self.start.data is None else max(0, cursor.epoch - (cursor.batch == 0))
             loss = journal.newest.get("loss")
             self._progress.show(
                 self.step, epoch, loss, journal.samples, journal.seconds, final=final
@@ -337,11 +272,11 @@ class Session:
         fields = {
             **self._standing(),
             "metrics": self.journal.newest_as_json(),
-            "environment": self._conditions,
+            "environment": self.start.conditions,
             "seconds": round(self._pace.trained_seconds, 3),
         }
         self.history.save(self.step, self.cursor, fields, block=block)
-        if self._announced:
+        if self.start.announced:
             self.journal.seconds["save"] += time.perf_counter() - began
 
     def roll_back(self, at_most: int, reason: str) -> None:
@@ -423,11 +358,6 @@ class Session:
                 self.journal.trackers.close(ending)
             if self.group.rank == 0:
                 self.folder.release()
-
-
-def _exceeds(new: Target, old: Target) -> bool:
-    pairs = zip(astuple(new), astuple(old), strict=True)
-    return any(before is not None and (now is None or now > before) for now, before in pairs)
 
 
 @contextlib.contextmanager

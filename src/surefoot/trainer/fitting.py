@@ -106,7 +106,10 @@ class Fitting:
             )
             engine.model.zero_grad()
             stack.enter_context(session)
-            session.use_data(self._feed.describe())
+            session.use_data(self._feed.describe(), self._feed.steps_in)
+            if session.start.surplus_steps:
+                self._total = self._target.total_steps(self._feed, session.start.surplus_steps)
+                vars(self).pop("_steps_by_phase", None)
             if not session.is_done(self._target):
                 self._plan_schedules(restored=True)
             session.begin(self._target, self._total)
