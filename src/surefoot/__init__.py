@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from surefoot.checkpoint.exporting.exporter import export
+    from surefoot.checkpoint.importing.importer import import_checkpoint
     from surefoot.checkpoint.importing.matching import load_matching
     from surefoot.checkpoint.weights import load_weights
     from surefoot.errors import Stopped, SurefootError
+    from surefoot.folder.branch import branch
     from surefoot.folder.status import status
     from surefoot.run.run import Run
     from surefoot.trainer.callbacks import Callback
@@ -27,6 +30,9 @@ __all__ = [
     "Stopped",
     "SurefootError",
     "Trainer",
+    "branch",
+    "export",
+    "import_checkpoint",
     "load_matching",
     "load_weights",
     "status",
@@ -44,6 +50,9 @@ _HOMES = {
     "Stopped": "errors",
     "SurefootError": "errors",
     "Trainer": "trainer.trainer",
+    "branch": "folder.branch",
+    "export": "checkpoint.exporting.exporter",
+    "import_checkpoint": "checkpoint.importing.importer",
     "load_matching": "checkpoint.importing.matching",
     "load_weights": "checkpoint.weights",
     "status": "folder.status",

@@ -41,7 +41,7 @@ def borrowed(state: State, folder: RunFolder, which: str | int, group: Group) ->
     """Put a checkpoint's weights into the live "model" entry, and the present ones back after."""
     manifest = group.first(lambda: folder.resolve(which))
     group.first(lambda: folder.verify(manifest))
-    present = map_leaves(state.capture(), _copy)
+    present = map_leaves(state.capture(), copied)
     with open_entries(folder, manifest, group) as entries:
         saved = pick(entries, "model", folder.location)
         if problems := state.differences("model", saved):
@@ -55,7 +55,7 @@ def borrowed(state: State, folder: RunFolder, which: str | int, group: Group) ->
         state.restore(present)
 
 
-def _copy(value: Any) -> Any:
+def copied(value: Any) -> Any:
     """A live tensor's local parts, copied to the CPU and ready to be restored like saved ones."""
     if not isinstance(value, Tensor | Shard):
         return value
@@ -65,7 +65,8 @@ def _copy(value: Any) -> Any:
     def fill(start: int, out: Tensor) -> None:
         out.copy_(parts[start].reshape(out.shape))
 
-    return Stored(shard.shape, shard.dtype, fill)
+    device = value.device.type if isinstance(value, Tensor) else "cpu"
+    return Stored(shard.shape, shard.dtype, fill, device)
 
 
 def pick(entries: dict[str, Any], entry: str, location: str) -> dict[str, Any]:

@@ -67,7 +67,7 @@ def _extra(out: str) -> dict[str, Any]:
     if not started(folder):
         return {}
     info = _info(folder)
-    branched = info.get("settings", {}) is None
+    branched = bool(info.get("origin"))
     return (info.get("extra") or {}) if branched or _has_trained(folder) else {}
 
 

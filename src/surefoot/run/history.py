@@ -20,10 +20,11 @@ from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.retention import doomed
 from surefoot.group import Group
-from surefoot.run import origin, record, recovery
+from surefoot.run import record, recovery
 from surefoot.run.best import Best
 from surefoot.run.journal import Journal
 from surefoot.run.options import Options
+from surefoot.run.origin import Origin
 from surefoot.run.settings import as_built, differences, refusal
 
 log = logging.getLogger("surefoot")
@@ -61,6 +62,7 @@ class History:
         self.rollback_window: int | None = None
         self._folder, self._options, self._group, self._journal = folder, options, group, journal
         self._settings: dict[str, Any] = {}
+        self._origin: Origin | None = None
         self.saver = Saver(
             folder,
             group,
@@ -141,7 +143,10 @@ class History:
                 if process_count(manifest) != self._group.size:
                     saved.pop("_stream", None)
                 if self.is_origin(manifest):
-                    origin.restore(self.state, saved, self.info["origin"], self._settings)
+                    self._origin = self._origin or Origin(
+                        self.state, self.info["origin"], self._settings, speaks=not self._group.rank
+                    )
+                    self._origin.restore(saved)
                 else:
                     self.state.restore(saved)
 

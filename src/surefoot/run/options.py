@@ -64,9 +64,9 @@ class Target:
             self.epochs is not None and cursor.epoch >= self.epochs
         )
 
-    def total_steps(self, feed: Feed) -> int | None:
+    def total_steps(self, feed: Feed, surplus: int = 0) -> int | None:
         """The steps of the whole run, unless they depend on a stream of unknown length."""
-        total = 0
+        total = surplus
         for epoch in range(self.epochs or 0):
             steps = feed.steps_in(epoch)
             if steps is None or (self.steps is not None and total + steps >= self.steps):

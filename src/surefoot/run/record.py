@@ -30,7 +30,8 @@ class Survey:
 
     @property
     def empty(self) -> bool:
-        return not (self.steps or self.logged_step or self.had_damage)
+        begun = (self.info or {}).get("origin")  # a branch that lacks its checkpoint is not new
+        return not (self.steps or self.logged_step or self.had_damage or begun)
 
     @property
     def untrained(self) -> bool:

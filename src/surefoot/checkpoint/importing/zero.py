@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -107,7 +108,6 @@ def _from_partitions(weights: dict[str, Any], models: list[Any], parts: list[Any
     if count != len(parts):
         raise ValueError(f"it was saved by {count} processes, and has the files of {len(parts)}")
     third = (stage.args[0] if isinstance(stage, Foreign) else stage) == 3
-    split = _split_each if third else _split_joined
     flats = [p["fp32_flat_groups" if third else "single_partition_of_fp32_groups"] for p in parts]
     inner = [p["optimizer_state_dict" if third else "base_optimizer_state"] for p in parts]
     if not all(map(is_optimizer, inner)):
@@ -119,7 +119,9 @@ def _from_partitions(weights: dict[str, Any], models: list[Any], parts: list[Any
         raise ValueError("its optimizer and its model list different parameter groups")
     state: dict[int, dict[str, Any]] = {}
     groups = []
-    for shapes, group in zip(shaped, settings, strict=True):
+    gaps = parts[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in shaped]
+    for shapes, group, gap in zip(shaped, settings, gaps, strict=True):
+        split: Any = _split_each if third else partial(_split_joined, gaps=gap)
         # ZeRO-3 cuts a large group into several flat tensors.
         taken, needed = [], sum(math.ceil(math.prod(shape) / count) for shape in shapes.values())
         while not taken or (third and sum(flats[0][i].numel() for i in taken) < needed):
@@ -145,14 +147,17 @@ def _from_partitions(weights: dict[str, Any], models: list[Any], parts: list[Any
     return {"state": state, "param_groups": groups}
 
 
-def _split_joined(pieces: list[Tensor], shapes: Shapes) -> dict[str, Tensor]:
+def _split_joined(pieces: list[Tensor], shapes: Shapes, gaps: list[int]) -> dict[str, Tensor]:
     """Stages 1 and 2 lay a group's tensors end to end, and cut that among the processes."""
-    sizes = [math.prod(shape) for shape in shapes.values()]
+    sizes = [math.prod(shape) + gap for shape, gap in zip(shapes.values(), gaps, strict=True)]
     flat = torch.cat(pieces)
     if not 0 <= flat.numel() - sum(sizes) < 2 * len(pieces):
         raise ValueError(f"a group has {flat.numel()} numbers for parameters of {sum(sizes)}")
     tensors = flat[: sum(sizes)].split(sizes)
-    return {name: t.view(shape) for (name, shape), t in zip(shapes.items(), tensors, strict=True)}
+    return {
+        name: tensor[: math.prod(shape)].view(shape)
+        for (name, shape), tensor in zip(shapes.items(), tensors, strict=True)
+    }
 
 
 def _split_each(pieces: list[Tensor], shapes: Shapes) -> dict[str, Tensor]:

@@ -1,0 +1,128 @@
+"""An imported checkpoint meets a live run: its keys and positions become the run's names."""
+
+import logging
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from surefoot.checkpoint import modules
+from surefoot.checkpoint.importing import grouping, keys
+from surefoot.checkpoint.importing.grouping import Binding, Parameter
+from surefoot.checkpoint.tensors import Stored
+from surefoot.errors import SurefootError
+
+log = logging.getLogger("surefoot")
+
+ENTRY = "_imported"
+"""The entry that holds old optimizers and schedulers, as their trainer saved them."""
+
+# Constants that older releases of a model saved, and newer ones compute.
+_COMPUTED = re.compile(r"(^|\.)(inv_freq|masked_bias|attn\.bias|position_ids|token_type_ids)$")
+
+
+def pair_weights(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
+    """The file's key for each of the model's. Refuses weights that are another model's."""
+    moves = [(old, "") for old in keys.prefixes(saved)] + [("", new) for new in keys.prefixes(live)]
+    choices = {move: keys.pair(live, saved, *move) for move in moves}
+    most = max(map(len, choices.values()))
+    (prefix, _), pairs = next(item for item in choices.items() if len(item[1]) == most)
+    rivals = [old for (old, _), other in choices.items() if len(other) == most and other != pairs]
+    if prefix and rivals:
+        raise SurefootError(
+            f"The imported checkpoint holds this model twice, under {prefix!r} and {rivals[0]!r}. "
+            "Train a module that holds both, as the old script did."
+        )
+    used = set(pairs.values())
+    unused = [key for key in saved if key not in used]
+    pairs = keys.with_ties(pairs, {k: id(v) for k, v in live.items() if isinstance(v, Tensor)})
+    absent = {k for k, v in live.items() if k not in pairs and _is_computed(k, v)}
+    problems = modules.differences(
+        {key: value for key, value in live.items() if key not in absent},
+        {key: saved[old] for key, old in pairs.items()}
+        | {k: saved[k] for k in unused if k.startswith(prefix) and not _is_computed(k, saved[k])},
+    )
+    if problems:
+        raise misfit(problems)
+    if unused:
+        log.warning(
+            "The model has no use for %d old tensors: %s", len(unused), ", ".join(unused[:5])
+        )
+    return pairs
+
+
+def _is_computed(key: str, value: Any) -> bool:
+    named = keys.is_rotary_cache(key) or _COMPUTED.search(key) is not None
+    return named and not isinstance(value, nn.Parameter)
+
+
+def misfit(problems: list[str]) -> SurefootError:
+    more = f"; and {len(problems) - 5} more" if len(problems) > 5 else ""
+    return SurefootError(
+        "The model does not fit the checkpoint that this run starts from: "
+        f"{'; '.join(problems[:5])}{more}. To take only the weights that match, call "
+        "surefoot.load_matching (in a recipe, init_from=) and train in a new folder."
+    )
+
+
+def weights(live: Mapping[str, Any], saved: Mapping[str, Any], pairs: Mapping[str, str]) -> Any:
+    """The saved weights under the model's keys. What the model computes stays as it is."""
+    return {
+        key: saved[pairs[key]] if key in pairs else Stored(tuple(value.shape), value.dtype, None)
+        for key, value in live.items()
+    }
+
+
+def parameters(
+    model: Any, live: Mapping[str, Any], pairs: Mapping[str, str], order: list[str], held: set[str]
+) -> list[Parameter]:
+    """The model's parameters, each once, in `order`: the old model's keys."""
+    layers: dict[int, str] = {}
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        layers |= {id(p): type(module).__name__ for p in module.parameters(recurse=False)}
+    places = {key: index for index, key in enumerate(order)}
+    names = {id(value): name for name, value in reversed(list(live.items()))}
+    found: dict[int, Parameter] = {}
+    for name in sorted(pairs, key=lambda name: places[pairs[name]]):
+        value = live[name]
+        if id(value) not in found and (isinstance(value, nn.Parameter) or name in held):
+            trainable, layer = getattr(value, "requires_grad", True), layers.get(id(value), "")
+            shape = tuple(value.shape)
+            found[id(value)] = Parameter(names[id(value)], pairs[name], shape, trainable, layer)
+    return list(found.values())
+
+
+def bind(
+    olds: Mapping[str, Any],
+    lives: Mapping[str, list[list[str]]],
+    found: list[Parameter],
+    known: list[str],
+) -> dict[str, tuple[str, Binding]]:
+    """As `grouping.bind`, after any names that the old groups have are made the model's."""
+    named = {
+        role: {**old, "param_groups": [_renamed(group, found) for group in old["param_groups"]]}
+        for role, old in olds.items()
+    }
+    return grouping.bind(named, lives, found, known)
+
+
+def _renamed(group: dict[str, Any], found: list[Parameter]) -> dict[str, Any]:
+    listed = group.get("param_names") or []
+    ours = {p.key: p.name for p in found} | {p.name: p.name for p in found}
+    names = {theirs: ours[key] for key, theirs in keys.pair(ours, listed).items()}
+    return {**group, "param_names": [names.get(name, name) for name in listed]}
+
+
+def optimizer(old: Mapping[str, Any], binding: Binding) -> dict[str, Any]:
+    """An old optimizer in the form that surefoot saves one."""
+    state, groups = {}, []
+    for group in old["param_groups"]:
+        # Apex and DeepSpeed count steps for a whole group.
+        shared = {"step": group["step"]} if "step" in group else {}
+        state |= {
+            binding[i]: shared | old["state"][i] for i in group["params"] if i in old["state"]
+        }
+        settings = {key: value for key, value in group.items() if key != "param_names"}
+        groups.append({**settings, "params": [binding[index] for index in group["params"]]})
+    return {"state": state, "param_groups": groups}
