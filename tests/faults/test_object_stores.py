@@ -8,6 +8,7 @@ import uuid
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from support import survivor
+from support.command import surefoot as command
 from support.folders import FILE, load, payload, save, start
 from support.processes import Child, die, wait_until
 from support.s3 import BUCKET, S3
@@ -197,3 +198,10 @@ def test_a_kill_before_every_request_that_changes_the_store(expected, monkeypatc
         assert store.names("checkpoints") == ["step-00000006"], number
     print(f"{len(images)} points")
     assert newest == 6 and len(images) > 25
+
+
+def test_the_commands_take_a_url(url):
+    tiny = ["width=16", "heads=2", "layers=1", "context=16", "valid_tokens=64", "steps=2"]
+    command("train", "lm", "--out", url, *tiny).ok()
+    assert command("status", url, "--json").json()["finished"]
+    command("verify", url).ok()
