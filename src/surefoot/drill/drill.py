@@ -76,9 +76,11 @@ class Drill:
         with self._start({"stop_at": 0}) as tree:
             status = tree.wait()
         if not runs.find_runs(self._folder):
-            error = SurefootError if status in (0, 2) else TrainingError
-            raise error(
-                f"The command ended with status {status} and made no run in {self._folder}. "
+            if status:
+                failure = self._failure(status, "before it made a run")
+                raise SurefootError(*failure.args) if status == 2 else failure
+            raise SurefootError(
+                f"The command made no run in {self._folder}. "
                 f"It must use {PLACEHOLDER} as its run folder.{self._last_output()}"
             )
         self._folder.rename(self._work / "step-0")
