@@ -3,6 +3,7 @@
 import os
 import random
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -27,28 +28,29 @@ def job_with_kills(folder, strategy, size):
     rank, chance = int(os.environ["RANK"]), random.Random(f"{strategy}{size}")
     victim, delay = chance.randrange(size), chance.uniform(0, 0.01)
     write, commit = Staging.write, Staging.commit
-    step = 0
+    step, attempt = 0, len(list(folder.parent.glob("killed-*")))
 
-    def first_time(name):
-        mark = folder.parent / f"killed-{name}"
-        return not mark.exists() and not mark.touch()
+    def kill():
+        (folder.parent / f"killed-{attempt}").touch()
+        die()
 
     def loss_fn(model, batch, info):
         nonlocal step
         step = info.step
-        if step == 3 and rank == victim and first_time("stepping"):
-            threading.Timer(delay, die).start()
+        if attempt == 0 and rank == victim and step >= 3:
+            threading.Timer(delay, kill).start()
+            time.sleep(60 * (step > 4))  # however late the timer runs, the other kills come after
         return by_tokens(model, batch)
 
     def writing(*arguments):
         written = write(*arguments)
-        if step >= 7 and rank == size - 1 and first_time("writing"):
-            die()
+        if attempt == 1 and rank == size - 1 and step >= 7:
+            kill()
         return written
 
     def committing(staging, manifest):
-        if manifest.step == 10 and first_time("committing"):
-            die()
+        if attempt == 2 and manifest.step == 10:
+            kill()
         commit(staging, manifest)
 
     Staging.write, Staging.commit = writing, committing
