@@ -179,6 +179,10 @@ class Session:
             or self.history.saver.failure
         )
 
+    def is_stopping(self) -> bool:
+        """Whether a signal or the time limit has come. A long wait inside a step polls this."""
+        return self.wants_attention() and bool(self._signals.number or self._out_of_time)
+
     def keep_alive(self) -> None:
         """Tell the watchdog that a long evaluation is getting on."""
         if self._looping:

@@ -1,7 +1,7 @@
 """The strategy protocol, written as the strategy for one process. Others override parts of it.
 
-Once, in this order: `join`, `wrap`, `attach`. At each start: `loading`, `entries`, `resume`.
-Each step: `begin`; `micro_batch` around each forward pass and its `backward`; `carry`;
+Once, in this order: `join`, `wrap`, `attach`. At each start: `entries`, `loading`, `plan`,
+`resume`. Each step: `begin`; `micro_batch` around each forward pass and its `backward`; `carry`;
 `gradient_norm`; then `update`, `skip` or `abandon`. Every process makes the same calls.
 """
 
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from surefoot.data import Batch, Loading, MicroBatch
 from surefoot.errors import SurefootError
 from surefoot.group import Group, launched_size
+from surefoot.run.options import Target
 from surefoot.run.session import Session
 
 _NO_CONTEXT = contextlib.nullcontext()
@@ -40,6 +41,8 @@ class Job:
     elastic_bits: bool
     spike: bool
     deterministic: bool
+    clip_norm: float | None = None
+    clip_norm_type: float = 2.0
 
 
 @dataclass
@@ -67,6 +70,8 @@ class Strategy:
     """Whether a micro-batch of weight 0 still needs its backward pass, for the collectives."""
     places_model = False
     """Whether `wrap` moves the model to its device, because all of it may not fit there."""
+    clips = False
+    """Whether `update` clips the gradient, because it adds that of other batches first."""
 
     group: Group
     """The processes that share each batch."""
@@ -94,6 +99,10 @@ class Strategy:
     def loading(self, loading: Loading, seed: int, session: Session) -> tuple[Loading, int]:
         """How this process makes batches, and the seed of its samples and random numbers."""
         return loading, seed
+
+    def plan(self, target: Target, data: dict[str, Any]) -> tuple[Target, dict[str, Any]]:
+        """How far the run goes, and the description of its data that a resume compares."""
+        return target, data
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
         """The state to save. An engine with a layout of its own puts `Entry`s in."""

@@ -86,6 +86,8 @@ class Engine:
             elastic_bits=settings.elastic_bits,
             spike=settings.spike is not None,
             deterministic=settings.deterministic,
+            clip_norm=settings.clip_norm,
+            clip_norm_type=settings.clip_norm_type,
         )
         self.passes = Passes(
             model,

@@ -49,12 +49,14 @@ class Fitting:
     ) -> None:
         settings, strategy = engine.settings, engine.strategy
         self._engine, self._hooks, self._target = engine, hooks, target
-        self._guard = Guard(settings.spike, fp16=settings.precision == "fp16")
+        repeatable = strategy.conditions().get("repeatable", True)
+        self._guard = Guard(settings.spike, fp16=settings.precision == "fp16", replays=repeatable)
         self._judge = Judge(options.goal, settings.patience, engine.stages)
         self._metrics = engine.new_metrics()
         self._latest = {"phase": engine.stages[0].name}
         self._stage: Stage | None = None
         self._total: int | None = None
+        self._epoch_ended = False
         self._feed: Feed
         if hooks.validate is None and self._judge.needs_validation:
             raise SurefootError("patience and a plateau schedule need validation data in fit().")
@@ -98,6 +100,7 @@ class Fitting:
             loading, seed = engine.strategy.loading(loading, session.seed, session)
             engine.passes.seed, engine.passes.seconds = seed, session.journal.seconds
             self._feed = stack.enter_context(closing(open_feed(data, loading, seed, engine.group)))
+            self._target, described = engine.strategy.plan(self._target, self._feed.describe())
             self._total = self._target.total_steps(self._feed)
             self._plan_schedules(restored=False)
             checkpointing = settings.activation_checkpointing
@@ -106,7 +109,7 @@ class Fitting:
             )
             engine.model.zero_grad()
             stack.enter_context(session)
-            session.use_data(self._feed.describe(), self._feed.steps_in)
+            session.use_data(described, self._feed.steps_in)
             if session.start.surplus_steps:
                 self._total = self._target.total_steps(self._feed, session.start.surplus_steps)
                 vars(self).pop("_steps_by_phase", None)
@@ -203,6 +206,7 @@ class Fitting:
             self._check_state(step)
             self._note_skip(batch, step, outcome.skip_reason, last)
             attention = None
+        self._epoch_ended = self._epoch_ended or batch.last
         if step == before and not last:  # a swarm is still gathering samples
             session.end_step(batch.samples, session.poll(attention))
             return
@@ -210,7 +214,8 @@ class Fitting:
             values["phase"] = self._latest["phase"]
         self._engine.strategy.report(values)
 
-        scheduled = batch.last if every is None else step // every > before // every
+        scheduled = self._epoch_ended if every is None else step // every > before // every
+        self._epoch_ended = False
         if scheduled or last:
             self._evaluate(values, scheduled=scheduled)
             attention = None

@@ -12,6 +12,8 @@ from surefoot.errors import SurefootError, TrainingError, nearest
 from surefoot.run.options import positive, required
 
 MOST_SKIPS_IN_A_ROW = 10
+MOST_RETURNS = 5
+_STEPS_TO_FORGET_RETURNS = 100
 WINDOW = "it leads up to a spike"
 _LEAST_HISTORY = 10
 _FIRST_LOSS_SCALE = 2.0**16
@@ -60,11 +62,13 @@ def parse_spike(spec: Any) -> Spike | None:
 class Guard(Entry):
     """Steps are numbered here as in the log: the first is 1."""
 
-    def __init__(self, spike: Spike | None, *, fp16: bool) -> None:
+    def __init__(self, spike: Spike | None, *, fp16: bool, replays: bool = True) -> None:
         self.loss_scale = _FIRST_LOSS_SCALE if fp16 else 1.0
         self.watch_until = 0  # the state is checked after each step up to this one
         self.condemned: dict[int, str] = {}  # steps that a replay must skip, and why
         self._spike, self._fp16 = spike, fp16
+        self._replays = replays  # whether going back leads through the same steps again
+        self._returns: list[int] = []
         self._skips: list[int] = []
         self._streak = self._updates = self._since_overflow = 0
         self._recent: dict[str, list[float]] = {}
@@ -128,6 +132,8 @@ class Guard(Entry):
 
     def spoiled(self, step: int, tensor: str) -> Rollback:
         """The state is non-finite after `step`. Either that step did it, or a replay must look."""
+        if not self._replays:
+            return self._return(step, tensor)
         if step <= self.watch_until:
             if step in self.condemned:
                 raise TrainingError(
@@ -140,6 +146,19 @@ class Guard(Entry):
             return Rollback(step - 1, f"step {step} is skipped, as {self.condemned[step]}.")
         self.watch_until = step
         return Rollback(step - 1, f"{tensor} is not finite by step {step}; replaying to find why.")
+
+    def _return(self, step: int, tensor: str) -> Rollback:
+        """With no replay to find the cause, go back, unless that keeps ending in one place."""
+        if step > max(self._returns, default=0) + _STEPS_TO_FORGET_RETURNS:
+            self._returns.clear()
+        self._returns.append(step)
+        if len(self._returns) > MOST_RETURNS:
+            raise TrainingError(
+                f"{tensor} is not finite at step {step}, after {MOST_RETURNS} returns to a "
+                "checkpoint. Check this machine's memory, or lower the learning rate with "
+                "`surefoot branch`. No bad state was saved."
+            )
+        return Rollback(step, f"{tensor} is not finite at step {step}.")
 
 
 def _samples(batch: Batch) -> str:

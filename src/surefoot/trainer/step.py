@@ -71,7 +71,8 @@ class Stepper:
 
         guard.admit(info.step + 1, stage.name, totals.loss)
         values["grad_norm"] = norm * factor
-        factor *= self._clipping(scaled_norm, norm, factor)
+        if not strategy.clips:
+            factor *= self._clipping(scaled_norm, norm, factor)
         reached = strategy.update(learner, factor, session, totals)
         self._metrics.update(result.outputs)
         session.journal.seconds["optimizer"] += perf_counter() - began
