@@ -1,0 +1,82 @@
+"""Show a swarm: its step, live peers, speed and loss, and what each peer gives.
+
+It only reads, and takes no part in training. Give it the address that a peer printed, or a
+peer's run folder.
+"""
+
+import argparse
+import json
+import os
+import time
+from typing import Any
+
+from surefoot.cli import output
+from surefoot.errors import SurefootError
+from surefoot.folder.folder import RunFolder
+
+_CONNECT_SECONDS = 10.0
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("peers", metavar="PEER", nargs="+", help="an address, or a run folder")
+    parser.add_argument("--prefix", help="the swarm's prefix, if it has one of its own")
+    parser.add_argument("--every", metavar="S", type=float, default=5, help="seconds between looks")
+    parser.add_argument("--once", action="store_true", help="look once, and exit")
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each look")
+
+
+def run(args: argparse.Namespace) -> None:
+    from surefoot.run.options import seconds
+    from surefoot.strategies.swarm import helpers, metrics, options
+
+    every = seconds("--every", args.every)
+    found = [_addresses(peer) for peer in args.peers]
+    peers = options.addresses([address for addresses, _ in found for address in addresses])
+    recorded = next((prefix for _, prefix in found if prefix), options.DEFAULT_PREFIX)
+    prefix = options.checked_prefix(args.prefix or recorded)
+    helpers.load_hivemind()
+    from surefoot.strategies.swarm.node import Node
+
+    output.show_notices()
+    with Node(options.SwarmOptions(peers, client_mode=True, timeout=_CONNECT_SECONDS)) as node:
+        while True:
+            records, present = node.read(f"{prefix}_metrics"), node.read(f"{prefix}_terms")
+            view = metrics.overview(records or {}, present or ())
+            print(json.dumps(view) if args.json else _described(view, prefix), flush=True)
+            if args.once:
+                return
+            time.sleep(every)
+
+
+def _addresses(peer: str) -> tuple[list[str], str | None]:
+    if peer.startswith(("/ip4/", "/ip6/", "/dns")):
+        return [peer], None
+    folder = RunFolder(os.path.expanduser(peer))
+    folder.require_run()
+    starts = [event for event in folder.events.read() if event["event"] == "swarm"]
+    if not starts or not starts[-1]["addresses"]:
+        raise SurefootError(
+            f"{peer} is not the folder of a swarm's peer that accepts connections. "
+            "Give the folder or the address of one that does."
+        )
+    return starts[-1]["addresses"], starts[-1]["prefix"]
+
+
+def _described(view: dict[str, Any], prefix: str) -> str:
+    if not view["peers"]:
+        return f"No peer is live under the prefix {prefix!r}."
+    lines = [
+        f"step {_number(view['step'], ',')}  {output.counted(view['live_peers'], 'live peer')}  "
+        f"{view['samples_per_second']:,.1f} samples/s  loss {_number(view['loss'], '.4g')}",
+        f"  {'peer':<12}{'step':>9}{'samples':>10}{'samples/s':>12}{'loss':>10}",
+    ]
+    lines += [
+        f"  {row['peer']:<12}{_number(row['step'], ','):>9}{_number(row['samples'], ','):>10}"
+        f"{_number(row['samples_per_second'], ',.1f'):>12}{_number(row['loss'], '.4g'):>10}"
+        for row in view["peers"]
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
