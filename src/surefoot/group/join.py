@@ -21,9 +21,13 @@ log = logging.getLogger("surefoot")
 _joined: tuple[object, ProcessGroup] | None = None
 
 
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def launched_size() -> int:
     """How many processes `join` will find."""
-    if dist.is_available() and dist.is_initialized():
+    if has_process_group():
         return dist.get_world_size()
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])
@@ -76,7 +80,7 @@ def _adopt() -> None:
         log.warning(
             "After a restart, this script's init_process_group may read the dead processes' "
             "addresses and fail. Start torchrun with --rdzv-backend c10d and "
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1, or let surefoot make the process group."
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
         )
 
 

@@ -9,19 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from surefoot.checkpoint.saver import NonFinite
 from surefoot.checkpoint.state import State
 from surefoot.data import Loading, Purpose, in_order, reseed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
-from surefoot.group import join
+from surefoot.group import has_process_group, join
 from surefoot.run.gradients import Gradients
 from surefoot.run.loop import EPOCH_FORM, Loop
 from surefoot.run.options import Target, parse_options, required
 from surefoot.run.record import resolve_seed
 from surefoot.run.session import Session
+from surefoot.run.wrappers import check_wrappers
 
 
 class Run:
@@ -83,6 +83,7 @@ class Run:
     def __enter__(self) -> "Run":
         if self._exits is not None:
             raise SurefootError("This Run is already open. Use one `with` block at a time.")
+        had_group = has_process_group()
         group = join()
         with ExitStack() as stack:
             stack.enter_context(group.naming_failures())
@@ -99,8 +100,8 @@ class Run:
             self._session = stack.enter_context(session)
             self._exits = stack.pop_all()
         self._options, self._loop = replace(self._options, fresh=False), None
-        if group.size > 2 and group.rank == 0:
-            _warn_of_rebuilt_buckets(self._state)
+        if group.size > 1 and group.rank == 0:
+            check_wrappers(self._state, group.size, had_group=had_group)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -253,14 +254,3 @@ def user_state(entries: Mapping[str, Any]) -> State:
                 'underscore, and holds no "/" or "::".'
             )
     return State(entries)
-
-
-def _warn_of_rebuilt_buckets(state: State) -> None:
-    for path, wrapper in state.find(nn.parallel.DistributedDataParallel):
-        if wrapper.static_graph or not wrapper.find_unused_parameters:
-            warnings.warn(
-                f"{path} is a DistributedDataParallel that rearranges its buckets after the first "
-                "step of each start, so on three or more processes a resume is not bit for bit. "
-                "Pass it find_unused_parameters=True, and no static_graph.",
-                stacklevel=3,
-            )
