@@ -152,11 +152,6 @@ def known_by(column: Column, trained_on: str | int | None) -> Column:
 def start_from(model: torch.nn.Module, source: str, setting: str) -> None:
     """Load the weights of `source` that fit, and say which did not."""
     report = surefoot.load_matching(model, os.path.expanduser(source))
-    if not report.loaded:
-        raise SurefootError(
-            f"No weight of {setting}={source} fits this model. "
-            "Choose the model that it was trained from."
-        )
     log.info("%s=%s: loaded %d weights.", setting, source, len(report.loaded))
     for kind in ("missing", "unused", "mismatched"):
         if keys := list(getattr(report, kind)):

@@ -141,7 +141,7 @@ class Learner:
                 lambda: self.backbone.classifier(None),
                 seed=common.seed,
                 eval_batch_size=own.eval_batch_size,
-                strategy=own.strategy,
+                strategy=own.strategy or "auto",
                 precision=common.precision,
                 device=common.device,
             )
