@@ -228,9 +228,10 @@ def test_another_model_is_refused(imported, out, change, message):
         ex.under_run(out, ex.plain(model=model), 2)
 
 
-@pytest.mark.parametrize(("steps", "expected"), [(7, [1, 1, 1]), (10, [])])
-def test_epochs_count_those_of_the_old_run(imported, out, steps, expected):
-    imported(ex.lightning, ex.plain(steps=steps))
+@pytest.mark.parametrize("layout", [ex.lightning, ex.hugging_face, ex.smi_ted])
+@pytest.mark.parametrize(("steps", "expected"), [(5, [1] * 5), (7, [1] * 3), (10, [])])
+def test_epochs_count_those_of_the_old_run(imported, out, layout, steps, expected):
+    imported(layout, ex.plain(steps=steps))
     with surefoot.Run(out, {"model": ex.Net()}, progress=False) as run:
         seen = [epoch for epoch in run.epochs(2) for _ in run.batches(ex.DATA, ex.BATCH)]
     assert seen == expected

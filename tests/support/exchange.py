@@ -168,6 +168,9 @@ def lightning(job, folder):
     content |= {"optimizer_states": [job.optimizer.state_dict()]}
     content |= {"lr_schedulers": [job.scheduler.state_dict()]}
     content |= {"hyper_parameters": argparse.Namespace(width=4)}
+    progress = {"epoch_loop.batch_progress": {"is_last_batch": job.step % EPOCH_STEPS == 0}}
+    progress["epoch_progress"] = {"current": {"started": content["epoch"] + 1}}
+    content["loops"] = {"fit_loop": progress}
     return _saved(folder / "last.ckpt", content)
 
 

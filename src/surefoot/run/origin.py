@@ -41,9 +41,7 @@ class _Item:
 
     @property
     def is_optimizer(self) -> bool:
-        # An engine's entry for its optimizer captures the same form.
-        engines = isinstance(self.live, Entry) and isinstance(self.now, dict)
-        return isinstance(self.live, Optimizer) or (engines and "param_groups" in self.now)
+        return isinstance(self.live, Optimizer)
 
     @property
     def is_named_schedule(self) -> bool:
@@ -68,7 +66,11 @@ class _Item:
 
 
 def _item(path: str, live: Any, now: Any, saved: Any) -> _Item:
+    if isinstance(live, Entry) and live.wraps is not None:
+        live = live.wraps  # an engine's entry captures and restores what a plain object would
     item = _Item(path, live, now, saved)
+    if item.is_optimizer:
+        item.now = {**now, "state": {}}
     if type(live) in (dict, list, tuple) and any(
         any(State({"each": [live]}).find(kind)) for kind in (nn.Module, Optimizer, LRScheduler)
     ):
@@ -100,7 +102,7 @@ class Origin:
         }
         items = [leaf for entry in entries.values() for leaf in entry.leaves()]
         optimizers = [item for item in items if item.is_optimizer]
-        schedulers = {each.path: _schedulers_of(each, optimizers, items) for each in optimizers}
+        schedulers = {each.path: _schedulers_of(each, items) for each in optimizers}
         if self._imported:
             self._bind(saved, items, optimizers, schedulers)
 
@@ -137,21 +139,18 @@ class Origin:
         models = [item for item in items if item.path == "model"] or [
             item for item in items if isinstance(item.live, nn.Module)
         ]
-        if len(models) != 1 or not isinstance(models[0].now, dict):
+        if len(models) != 1 or not isinstance(models[0].live, nn.Module):
             raise SurefootError(
                 'An imported checkpoint holds one model. Register it as state={"model": ...}.'
             )
         model, weights, old = models[0], saved["model"], saved[binding.ENTRY]
         if self._pairs is None:
             self._pairs = pairs = binding.pair_weights(model.now, weights)
-            own = "" if model.path == "model" else f"{model.path}/"
             lives = {o.path: [g["params"] for g in o.now["param_groups"]] for o in optimizers}
-            held = {name for groups in lives.values() for group in groups for name in group}
-            order = list(weights) if self._origin["ordered"] else [*map(pairs.get, model.now)]
-            named = {own + key: value for key, value in model.now.items()}
-            found = binding.parameters(
-                model.live, named, {own + key: old for key, old in pairs.items()}, order, held
-            )
+            in_model_order = (pairs[key] for key in model.now if key in pairs)
+            order = weights if self._origin["ordered"] else in_model_order
+            names = self._state.parameter_names()
+            found = binding.parameters(model.live, model.now, pairs, order, names)
             if lives:
                 self._bound = binding.bind(
                     old["optimizers"], lives, found, self._origin["groupings"]
@@ -300,13 +299,8 @@ class Origin:
         return saved
 
 
-def _schedulers_of(optimizer: _Item, optimizers: list[_Item], items: list[_Item]) -> list[_Item]:
-    def drives(scheduler: _Item) -> bool:
-        if any(scheduler.live.optimizer is each.live for each in optimizers):
-            return scheduler.live.optimizer is optimizer.live
-        return scheduler.path.replace("scheduler", "optimizer", 1) == optimizer.path
-
-    return [item for item in items if item.is_scheduler and drives(item)]
+def _schedulers_of(optimizer: _Item, items: list[_Item]) -> list[_Item]:
+    return [item for item in items if item.is_scheduler and item.live.optimizer is optimizer.live]
 
 
 def _updates(saved: Mapping[str, Any]) -> int:

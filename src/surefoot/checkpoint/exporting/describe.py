@@ -15,8 +15,8 @@ log = logging.getLogger("surefoot")
 
 def describe(model: Any) -> dict[str, Any] | None:
     """The one transformers or PEFT model that `model` is or holds. Neither package is imported."""
-    if isinstance(model, Entry):  # an engine's, which holds the model
-        model = getattr(model, "model", None)
+    if isinstance(model, Entry):
+        model = model.wraps
     found: dict[str, Any] = {}
     for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
         # By class: wrappers pass attribute look-ups on to what they wrap.

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surefoot.checkpoint import modules
 from surefoot.checkpoint.importing import grouping, keys
 from surefoot.checkpoint.importing.grouping import Binding, Parameter
-from surefoot.checkpoint.tensors import Stored
+from surefoot.checkpoint.tensors import Shard, Stored
 from surefoot.errors import SurefootError
 
 log = logging.getLogger("surefoot")
@@ -36,7 +36,9 @@ def pair_weights(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str,
         )
     used = set(pairs.values())
     unused = [key for key in saved if key not in used]
-    pairs = keys.with_ties(pairs, {k: id(v) for k, v in live.items() if isinstance(v, Tensor)})
+    pairs = keys.with_ties(
+        pairs, {k: id(v) for k, v in live.items() if isinstance(v, Tensor | Shard)}
+    )
     absent = {k for k, v in live.items() if k not in pairs and _is_computed(k, v)}
     problems = modules.differences(
         {key: value for key, value in live.items() if key not in absent},
@@ -75,21 +77,28 @@ def weights(live: Mapping[str, Any], saved: Mapping[str, Any], pairs: Mapping[st
 
 
 def parameters(
-    model: Any, live: Mapping[str, Any], pairs: Mapping[str, str], order: list[str], held: set[str]
+    model: nn.Module,
+    live: Mapping[str, Any],
+    pairs: Mapping[str, str],
+    order: Iterable[str],
+    names: Mapping[Tensor, str],
 ) -> list[Parameter]:
-    """The model's parameters, each once, in `order`: the old model's keys."""
-    layers: dict[int, str] = {}
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        layers |= {id(p): type(module).__name__ for p in module.parameters(recurse=False)}
+    """The model's parameters, each once, in `order`: that of the old model's keys.
+
+    Shapes come from `live`, the captured weights, as an engine may have emptied the parameters.
+    """
     places = {key: index for index, key in enumerate(order)}
-    names = {id(value): name for name, value in reversed(list(live.items()))}
-    found: dict[int, Parameter] = {}
-    for name in sorted(pairs, key=lambda name: places[pairs[name]]):
-        value = live[name]
-        if id(value) not in found and (isinstance(value, nn.Parameter) or name in held):
-            trainable, layer = getattr(value, "requires_grad", True), layers.get(id(value), "")
-            shape = tuple(value.shape)
-            found[id(value)] = Parameter(names[id(value)], pairs[name], shape, trainable, layer)
+    slots = []
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if (key := modules.bare_key(model, path)) in pairs:
+            layer = type(model.get_submodule(path.rpartition(".")[0])).__name__
+            shape = tuple(live[key].shape)
+            slots.append(
+                Parameter(names[parameter], pairs[key], shape, parameter.requires_grad, layer)
+            )
+    found: dict[str, Parameter] = {}
+    for slot in sorted(slots, key=lambda slot: places[slot.key]):
+        found.setdefault(slot.name, slot)  # a tied one counts where it first appears
     return list(found.values())
 
 

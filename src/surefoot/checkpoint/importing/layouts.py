@@ -126,11 +126,17 @@ def _lightning(fields: Fields, path: Path) -> Old:
         old.left.append("schedulers: the file does not say which optimizer each belongs to")
     old.step = whole_number(fields.pop("global_step", None))
     old.epoch = whole_number(fields.pop("epoch", None))
-    match fields.pop("loops", None):
-        case {"fit_loop": {"epoch_loop.state_dict": {"_batches_that_stepped": int(steps)}}} if (
-            len(optimizers) > 1
-        ):
-            old.step = whole_number(steps)  # global_step adds up the steps of all optimizers
+    loops = fields.pop("loops", None)
+    match loops:
+        case {"fit_loop": {"epoch_loop.state_dict": {"_batches_that_stepped": int(steps)}}}:
+            if len(optimizers) > 1:  # global_step adds up the steps of all optimizers
+                old.step = whole_number(steps)
+    match loops:
+        case {"fit_loop": {"epoch_loop.batch_progress": {"is_last_batch": True}, **fit}}:
+            # "epoch" is the one just finished, unless the file was saved after fit() returned.
+            match fit.get("epoch_progress"):
+                case {"current": {"started": int(started)}}:
+                    old.epoch, old.batch = whole_number(started), 0
     return old
 
 

@@ -78,8 +78,11 @@ class _Recorder:
     add = append
 
 
-class Notes(pickle.Unpickler):
-    """`load()` gives plain values, recorders and `Storage`s."""
+class Notes(pickle._Unpickler):
+    """`load()` gives plain values, recorders and `Storage`s.
+
+    It is Python's unpickler, not the C one, which takes gigabytes for one damaged memo index.
+    """
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="latin1")

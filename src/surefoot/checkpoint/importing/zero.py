@@ -113,38 +113,29 @@ def _from_partitions(weights: dict[str, Any], models: list[Any], parts: list[Any
     if not all(map(is_optimizer, inner)):
         raise ValueError("its optimizer's state is in the elastic or the offloaded form")
 
-    shaped, indexes = models[0]["param_shapes"], list(range(len(flats[0])))
-    settings = inner[0]["param_groups"]
-    if len(settings) != len(shaped):
-        raise ValueError("its optimizer and its model list different parameter groups")
-    state: dict[int, dict[str, Any]] = {}
-    groups = []
+    shaped = models[0]["param_shapes"]
     gaps = parts[0].get("param_alignment_paddings") or [[0] * len(shapes) for shapes in shaped]
-    for shapes, group, gap in zip(shaped, settings, gaps, strict=True):
+    state: dict[str, dict[str, Any]] = {name: {} for shapes in shaped for name in shapes}
+    for index, (shapes, gap) in enumerate(zip(shaped, gaps, strict=True)):
         split: Any = _split_each if third else partial(_split_joined, gaps=gap)
-        # ZeRO-3 cuts a large group into several flat tensors.
-        taken, needed = [], sum(math.ceil(math.prod(shape) / count) for shape in shapes.values())
-        while not taken or (third and sum(flats[0][i].numel() for i in taken) < needed):
-            taken.append(indexes.pop(0))
-        weights |= split([torch.cat([own[i] for i in taken]) for own in flats], shapes)
-        values: dict[str, dict[str, Any]] = {name: {} for name in shapes}
-        for key, value in inner[0]["state"].get(taken[0], {}).items():
+        weights |= split([own[index] for own in flats], shapes)
+        for key, value in inner[0]["state"].get(index, {}).items():
             whole = dict.fromkeys(shapes, value)
             if isinstance(value, Tensor) and value.ndim and key != "step":
-                pieces = [torch.cat([own["state"][i][key] for i in taken]) for own in inner]
-                whole = split(pieces, shapes)
+                whole = split([own["state"][index][key] for own in inner], shapes)
             for name in shapes:
-                values[name][key] = whole[name]
-        numbers = list(range(len(state), len(state) + len(shapes)))
-        state |= zip(numbers, values.values(), strict=True)
-        groups.append({**group, "params": numbers, "param_names": list(shapes)})
+                state[name][key] = whole[name]
+    groups = []
+    for group in inner[0]["param_groups"]:  # ZeRO-3 cuts a large one into several flat tensors
+        names = [name for index in group["params"] for name in shaped[index]]
+        groups.append({**group, "params": names, "param_names": names})
 
     for name, shape in (models[0].get("frozen_param_shapes") or {}).items() if third else ():
         fragments = [each["frozen_param_fragments"][name].flatten() for each in models]
         weights |= _split_each(fragments, {name: shape})
     for name, original in (models[0].get("shared_params") or {}).items():
         weights[name] = weights[original]
-    return {"state": state, "param_groups": groups}
+    return {"state": {k: v for k, v in state.items() if v}, "param_groups": groups}
 
 
 def _split_joined(pieces: list[Tensor], shapes: Shapes, gaps: list[int]) -> dict[str, Tensor]:

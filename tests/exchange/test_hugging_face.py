@@ -1,0 +1,117 @@
+"""Real transformers and PEFT models, out of a run folder and into one."""
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from support import exchange as ex
+from torch import nn
+
+import surefoot
+
+TOKENS = torch.arange(24).view(4, 6) % 11
+SIZES = {"vocab_size": 11, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+
+
+def tied(seed=0):
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        **SIZES, num_attention_heads=2, tie_word_embeddings=True, attention_bias=True
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+def renamed(seed=0):
+    """Its experts are one tensor in memory, and many, under other names, in its files."""
+    torch.manual_seed(seed)
+    config = transformers.MixtralConfig(
+        **SIZES, num_attention_heads=2, num_key_value_heads=2, num_local_experts=2
+    )
+    return transformers.MixtralForCausalLM(config)
+
+
+def train(folder, model, steps=2, call=None, **options):
+    def loss(model, batch):
+        return (call or model)(input_ids=batch, labels=batch).loss
+
+    options = {"optimizer": {"name": "AdamW", "lr": 0.01}, **options}
+    ex.trainer(folder, model, loss, **options).fit(TOKENS, steps=steps, shuffle=False)
+    return model.eval()
+
+
+@pytest.mark.parametrize("build", [tied, renamed])
+def test_from_pretrained_opens_the_export_and_import_reads_it_back(tmp_path, build):
+    model = build()
+    model.generation_config.max_new_tokens = 7
+    train(tmp_path / "run", model)
+    out = surefoot.export(tmp_path / "run", tmp_path / "model")
+    opened, report = transformers.AutoModelForCausalLM.from_pretrained(
+        out, output_loading_info=True
+    )
+    assert not any(report.values())
+    assert opened.generation_config.max_new_tokens == 7
+    ex.assert_same(opened, model)
+
+    model.save_pretrained(tmp_path / "whole")
+    keys = load_file(tmp_path / "whole/model.safetensors").keys()
+    assert load_file(out / "model.safetensors").keys() == keys != model.state_dict().keys()
+    model.save_pretrained(tmp_path / "shards", max_shard_size=1000)
+    surefoot.import_checkpoint(tmp_path / "shards", tmp_path / "imported")
+    ex.assert_same(surefoot.load_weights(tmp_path / "imported"), model)
+
+
+def test_a_backbone_inside_another_module(tmp_path):
+    model = nn.ModuleDict({"text": tied(), "head": nn.Linear(8, 2)})
+    train(tmp_path / "run", model, call=model["text"])
+    out = surefoot.export(tmp_path / "run", tmp_path / "model")
+    ex.assert_same(transformers.AutoModelForCausalLM.from_pretrained(out), model["text"])
+    assert load_file(out / "other_weights.safetensors").keys() == {"head.weight", "head.bias"}
+
+    backbone = nn.ModuleDict({"body": tied(1).model})
+    assert not surefoot.load_matching(backbone, out).missing
+    ex.assert_same(backbone["body"], model["text"].model)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"use_dora": True, "bias": "all"}, {"modules_to_save": ["norm"], "bias": "lora_only"}],
+)
+def test_peft_opens_the_adapter(tmp_path, options):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM", **options)
+    model = train(tmp_path / "run", peft.get_peft_model(tied(), config), frozen="reference")
+    out = surefoot.export(tmp_path / "run", tmp_path / "adapter")
+    opened = peft.PeftModel.from_pretrained(tied(), out)
+    assert torch.equal(opened(TOKENS).logits, model(TOKENS).logits)
+    assert not torch.equal(opened(TOKENS).logits, tied()(TOKENS).logits)
+    expected = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    assert load_file(out / "adapter_model.safetensors").keys() <= expected.keys()
+
+
+def test_a_model_without_its_frozen_weights_is_not_passed_off_as_whole(tmp_path):
+    model = tied()
+    model.model.layers.requires_grad_(False)
+    train(tmp_path / "run", model, frozen="reference")
+    with pytest.raises(surefoot.SurefootError, match="from_pretrained needs"):
+        surefoot.export(tmp_path / "run", tmp_path / "model")
+
+
+@pytest.mark.parametrize("build", [tied, renamed])
+def test_a_real_trainer_checkpoint_goes_on_as_that_trainer_does(tmp_path, build):
+    class InOrder(transformers.Trainer):
+        def _get_train_sampler(self, data=None):
+            return torch.utils.data.SequentialSampler(data)
+
+    arguments = transformers.TrainingArguments(
+        tmp_path / "old", max_steps=4, save_steps=2, learning_rate=0.01, weight_decay=0.1,
+        adam_epsilon=1e-6, max_grad_norm=0, per_device_train_batch_size=4, use_cpu=True,
+        report_to=[], disable_tqdm=True,
+    )  # fmt: skip
+    old = build()
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+    InOrder(old, arguments, train_dataset=rows).train()
+
+    surefoot.import_checkpoint(tmp_path / "old/checkpoint-2", tmp_path / "run")
+    adam = {"name": "AdamW", "lr": 0.01, "weight_decay": 0.1, "eps": 1e-6}
+    new = train(tmp_path / "run", build(1), 4, optimizer=adam, scheduler={"name": "linear"})
+    ex.assert_same(new, old, 1e-6)
