@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
-from typing import Any
 
 log = logging.getLogger("surefoot")
 
@@ -37,7 +36,7 @@ class Progress:
         self._first_step = step
         self._began = self._shown = time.monotonic()
         self._gap = _FIRST_LINE_SECONDS
-        self._bar = _open_bar(step, total) if _interactive() else None
+        self._bar = _open_bar(step, total)
 
     def show(
         self,
@@ -66,39 +65,63 @@ class Progress:
         if self._total and not final:
             fields.append(f"{timedelta(seconds=round(max(0, self._total - step) / speed))} left")
         shares = " ".join(f"{k} {v / elapsed:.0%}" for k, v in seconds.items() if v > elapsed / 200)
+        text = "  ".join(fields)
         if self._bar is None:
             self._shown, self._gap = now, min(self._gap * 1.25, _LONGEST_GAP_SECONDS)
-            log.info("%s  (%s)", "  ".join(fields), shares)
+            log.info("%s  (%s)", text, shares)
         else:
-            text = "  ".join(fields)
-            task = self._bar.task_ids[0]
-            self._bar.update(task, completed=step, description=text, shares=shares, refresh=True)
+            self._bar.draw(step, text, shares)
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
+            self._bar.close()
 
 
-def _interactive() -> bool:
-    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+def _open_bar(step: int, total: int | None) -> "_TerminalBar | _NotebookBar | None":
+    if "ipykernel" in sys.modules:
+        return _NotebookBar(total)
+    return _TerminalBar(step, total) if sys.stderr is not None and sys.stderr.isatty() else None
 
 
-def _open_bar(step: int, total: int | None) -> Any:
-    from rich import progress
-    from rich.console import Console
-    from rich.table import Column
+class _TerminalBar:
+    def __init__(self, step: int, total: int | None) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.table import Column
 
-    bar = progress.Progress(
-        progress.BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=6)),
-        progress.TextColumn("{task.description}", markup=False),
-        progress.TextColumn(
-            "{task.fields[shares]}", "dim", markup=False, table_column=Column(ratio=2, no_wrap=True)
-        ),
-        console=Console(stderr=True, force_jupyter=False, force_terminal=True),
-        auto_refresh=False,  # a refresh thread could hold a lock at the moment workers fork
-        redirect_stdout=sys.stdout.isatty(),
-        expand=True,
-    )
-    bar.add_task("", total=total, completed=step, shares="")
-    bar.start()
-    return bar
+        shares = Column(ratio=2, no_wrap=True)
+        self._live = Progress(
+            BarColumn(bar_width=None, table_column=Column(ratio=1, min_width=6)),
+            TextColumn("{task.description}", markup=False),
+            TextColumn("{task.fields[shares]}", "dim", markup=False, table_column=shares),
+            console=Console(stderr=True),
+            auto_refresh=False,  # a refresh thread could hold a lock at the moment workers fork
+            redirect_stdout=sys.stdout.isatty(),
+            expand=True,
+        )
+        self._task = self._live.add_task("", total=total, completed=step, shares="")
+        self._live.start()
+
+    def draw(self, step: int, text: str, shares: str) -> None:
+        self._live.update(self._task, completed=step, description=text, shares=shares, refresh=True)
+
+    def close(self) -> None:
+        self._live.stop()
+
+
+class _NotebookBar:
+    """Plain text that a carriage return redraws: notebooks know no cursor codes."""
+
+    def __init__(self, total: int | None) -> None:
+        self._total = total
+        self._width = 0
+
+    def draw(self, step: int, text: str, shares: str) -> None:
+        bar = ("━" * (20 * step // self._total)).ljust(20, "·") + " " if self._total else ""
+        line = f"{bar}{text}  ({shares})".ljust(self._width)
+        self._width = len(line)
+        print(line, end="\r", file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._width:
+            print(file=sys.stderr, flush=True)
