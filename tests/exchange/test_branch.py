@@ -14,6 +14,7 @@ from torch.utils.data import Subset
 import surefoot
 from surefoot import SurefootError
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.stages import write_stages
 
 KEEP = {"save_every": 1, "keep": 30}
 ADAM = {"name": "AdamW", "lr": 0.01, "weight_decay": 0.0, "fused": False}
@@ -245,6 +246,15 @@ def test_objects_inside_containers_and_a_branch_of_a_branch(parent, child, tmp_p
         assert train(tmp_path / str(step), 0.01, 4) == (pytest.approx(0.01 * 0.49), 4)
 
 
+def test_a_branch_with_nothing_left_says_so_and_can_go_on(parent, child, caplog):
+    ex.under_run(parent, ex.plain(schedule=None), 2)
+    surefoot.branch(parent, child)
+    assert not ex.under_run(child, ex.plain(schedule=None), 2)
+    assert "Nothing is left to train" in caplog.text
+    ex.under_run(child, ex.plain(lambda model: ex.one_group(model, lr=0.5), None), 3)
+    assert ex.logged(child, "lr") == {3: 0.5}
+
+
 def test_a_branch_cut_short_never_trains_from_zero(parent, child, monkeypatch):
     ex.under_run(parent, ex.plain(), 2)
     with monkeypatch.context() as patch:
@@ -282,8 +292,6 @@ def test_a_recipes_branch_keeps_its_settings_as_defaults(parent, child, tmp_path
 
 
 def test_one_stage_of_several_is_branched(parent, child):
-    from surefoot.folder.stages import write_stages
-
     write_stages(parent, ["weak", "strong", "last"], {"recipe": "weak-to-strong"})
     for name in ("weak", "strong"):
         ex.under_run(parent / name, ex.plain(), 3, **KEEP)

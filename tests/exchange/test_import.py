@@ -251,10 +251,14 @@ def test_the_command_says_what_it_did(tmp_path, out):
 
 
 def test_a_diverged_checkpoint_is_refused_but_a_mask_is_not(tmp_path, out):
-    torch.save({"mask": torch.tensor([0, -torch.inf])}, tmp_path / "mask.pt")
+    torch.save({"net.mask": torch.tensor([0, -torch.inf])}, tmp_path / "mask.pt")
     torch.save({"weight": torch.tensor([0, torch.nan])}, tmp_path / "nan.pt")
     with pytest.raises(SurefootError, match="holds NaN"):
         surefoot.import_checkpoint(tmp_path / "nan.pt", out)
     assert not out.exists()
     surefoot.import_checkpoint(tmp_path / "mask.pt", out)
+    model = nn.Module()
+    model.register_buffer("mask", torch.zeros(2))
+    with surefoot.Run(out, {"model": model}, progress=False) as run:
+        list(run.steps(1))
     assert surefoot.load_weights(out)["mask"].tolist() == [0, -torch.inf]

@@ -64,7 +64,9 @@ def _branch(parent: RunFolder, manifest: Manifest, child: RunFolder) -> int:
     if earlier and earlier["step"] == manifest.step:
         origin = dict(earlier)  # this checkpoint was not written under the parent's settings
     origin["parent"] = {"folder": parent.store.root, "id": info.get("id")}
-    inherited = {key: info[key] for key in ("extra", "plan", "export") if key in info}
+    inherited: dict[str, Any] = {
+        key: info[key] for key in ("extra", "plan", "export") if key in info
+    }
     with new_run(child, origin, inherited) as own:
         fresh = {"finished": False, "stopped": False, "best": None, "seconds": 0.0, "info": own}
         parent.copy_step(replace(manifest, run={**manifest.run, **fresh}), child)

@@ -95,7 +95,10 @@ class History:
             self._describe(settings)
         group.first(folder.reset)
         self.info["settings"] = self._settings
-        names = group.gather(list(take(self.state, group.rank).non_finite()))
+        self._exempt_non_finite()
+
+    def _exempt_non_finite(self) -> None:
+        names = self._group.gather(list(take(self.state, self._group.rank).non_finite()))
         self.saver.exempt = sorted({name for each in names for name in each})
 
     def _describe(self, settings: dict[str, Any]) -> None:
@@ -155,6 +158,8 @@ class History:
         self.loaded, self.saved_step = manifest, manifest.step
         self.saver.frozen.inherit(manifest)
         self.saver.exempt = manifest.run.get("unbounded", [])
+        if self.is_origin(manifest):  # its tensors may have had other names, and some are new
+            self._exempt_non_finite()
         self.best.load(None if self.is_origin(manifest) else manifest.run.get("best"))
 
     @property

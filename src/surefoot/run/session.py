@@ -20,8 +20,8 @@ from surefoot.group import Group
 from surefoot.run.history import History
 from surefoot.run.journal import Journal
 from surefoot.run.options import Options, Target
+from surefoot.run.origin.place import StepsIn
 from surefoot.run.pace import Pace
-from surefoot.run.place import StepsIn
 from surefoot.run.progress import Progress, show_notices
 from surefoot.run.signals import Signals, Watchdog
 from surefoot.run.start import Start
@@ -141,6 +141,8 @@ class Session:
             if self.finished != self.start.was_finished:
                 history.amend(self._standing())
                 self.journal.event(self.step, "finish" if self.finished else "extend")
+        if self.finished and history.is_origin(history.loaded):
+            self.say("Nothing is left to train: steps and epochs count those before this run too.")
         if self.finished:
             # A kill may have come between the last commit and its tidying.
             self.group.first(lambda: history.prune(history.best.steps))

@@ -10,10 +10,11 @@ from surefoot.checkpoint.exporting.describe import describe
 from surefoot.data import Cursor
 from surefoot.folder.folder import RunFolder
 from surefoot.group import Group
-from surefoot.run import place, record
+from surefoot.run import record
 from surefoot.run.history import History
 from surefoot.run.journal import Journal
 from surefoot.run.options import Options, Target
+from surefoot.run.origin import place
 from surefoot.run.settings import environment, refusal, why_not_same_bits
 from surefoot.run.trackers import Trackers
 

@@ -45,7 +45,7 @@ def read(
         for key, first in saved[0].items():
             if not isinstance(first, Stored):
                 continue
-            versions = [each.get(key) for each in saved]
+            versions: list[Any] = [each.get(key) for each in saved]
             if any(getattr(each, "shape", None) != first.shape for each in versions):
                 raise SurefootError(f"{key} has no mean: its shape differs between checkpoints.")
             if any(each.fill is None for each in versions):

@@ -1,8 +1,7 @@
 """An imported checkpoint meets a live run: its keys and positions become the run's names."""
 
-import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,8 +12,6 @@ from surefoot.checkpoint.importing.grouping import Binding, Parameter
 from surefoot.checkpoint.tensors import Shard, Stored
 from surefoot.errors import SurefootError
 
-log = logging.getLogger("surefoot")
-
 ENTRY = "_imported"
 """The entry that holds old optimizers and schedulers, as their trainer saved them."""
 
@@ -22,7 +19,9 @@ ENTRY = "_imported"
 _COMPUTED = re.compile(r"(^|\.)(inv_freq|masked_bias|attn\.bias|position_ids|token_type_ids)$")
 
 
-def pair_weights(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, str]:
+def pair_weights(
+    live: Mapping[str, Any], saved: Mapping[str, Any], warn: Callable[[str], None]
+) -> dict[str, str]:
     """The file's key for each of the model's. Refuses weights that are another model's."""
     moves = [(old, "") for old in keys.prefixes(saved)] + [("", new) for new in keys.prefixes(live)]
     choices = {move: keys.pair(live, saved, *move) for move in moves}
@@ -48,9 +47,7 @@ def pair_weights(live: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str,
     if problems:
         raise misfit(problems)
     if unused:
-        log.warning(
-            "The model has no use for %d old tensors: %s", len(unused), ", ".join(unused[:5])
-        )
+        warn(f"The model has no use for {len(unused)} old tensors: {', '.join(unused[:5])}")
     return pairs
 
 
@@ -125,7 +122,8 @@ def _renamed(group: dict[str, Any], found: list[Parameter]) -> dict[str, Any]:
 
 def optimizer(old: Mapping[str, Any], binding: Binding) -> dict[str, Any]:
     """An old optimizer in the form that surefoot saves one."""
-    state, groups = {}, []
+    state: dict[str, Any] = {}
+    groups = []
     for group in old["param_groups"]:
         # Apex and DeepSpeed count steps for a whole group.
         shared = {"step": group["step"]} if "step" in group else {}

@@ -20,6 +20,7 @@ from surefoot.checkpoint.snapshot import take
 from surefoot.checkpoint.state import State
 from surefoot.checkpoint.tensors import is_finite
 from surefoot.checkpoint.tree import map_leaves
+from surefoot.data import PLAN_VERSION
 from surefoot.errors import SurefootError
 from surefoot.folder.branch import new_run
 from surefoot.folder.folder import RunFolder
@@ -79,7 +80,7 @@ def import_checkpoint(
         **{"epoch": old.epoch, "batch": old.batch},
     }
     folder = RunFolder(out)
-    with new_run(folder, origin, {}) as info:
+    with new_run(folder, origin, {"plan": PLAN_VERSION}) as info:
         saver = Saver(
             folder, Group(), Frozen(0, reference=False), token=info["id"], background=False
         )

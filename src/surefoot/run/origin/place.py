@@ -25,8 +25,8 @@ def place(
         return cursor
     # Another batch size keeps the place. Other data cannot.
     free = () if data.get("stream") else ("batch_size", "drop_last")
-    compared = ({k: v for k, v in each.items() if k not in free} for each in (before, data))
-    if change := next(differences(*compared), None):
+    old, new = ({k: v for k, v in each.items() if k not in free} for each in (before, data))
+    if change := next(differences(old, new), None):
         log.warning("Epoch %d starts again, as %s.", cursor.epoch, change)
         return Cursor(cursor.epoch)
     steps, size, length = steps_in(cursor.epoch), data.get("batch_size"), data.get("length")

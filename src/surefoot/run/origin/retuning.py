@@ -37,7 +37,8 @@ def counterpart(group: Group, olds: Sequence[Group]) -> int | None:
 def merged(built: Group, old: Group, before: Group, *, plateau: bool) -> Group:
     """A setting that is unchanged keeps the value that training gave it. A changed one wins."""
     now = as_set(built)
-    group = {**built, **{k: old[k] for k in now if k in old and before.get(k) == now[k]}}
+    grown = {k: v for k, v in old.items() if k not in before and k not in _NOT_SETTINGS}
+    group = {**grown, **built, **{k: old[k] for k in now if k in old and before.get(k) == now[k]}}
     if ("initial_lr" in old) != ("initial_lr" in built):
         group["lr"] = built["lr"]  # the schedule is new, or gone
     elif plateau and before.get("lr") not in (None, 0, now["lr"]):
