@@ -26,8 +26,10 @@ class Weights(Entry):
 
     def capture(self) -> dict[str, Any]:
         zero = self._zero()
+        zero.check_untouched()
+        shards = {id(p): zero.shard(p) for p in self.wraps.parameters()}  # tied ones stay one
         return {
-            key: (zero.shard(value) or value) if isinstance(value, nn.Parameter) else value
+            key: shards.get(id(value)) or value
             for key, value in modules.capture(self.wraps).items()
         }
 

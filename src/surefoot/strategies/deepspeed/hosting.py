@@ -1,10 +1,12 @@
 """What DeepSpeed needs of the process. All of it is undone, so that other engines can follow."""
 
+import logging
 import os
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -58,15 +60,22 @@ def hosted(deepspeed: Any, device: torch.device) -> Iterator[None]:
                 dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
             undo.callback(dist.destroy_process_group)
         # It would compile this for a minute, and never use it over gloo.
-        enter(overriding(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False))
+        enter(overriding(vars(import_module("deepspeed.comm.torch")), build_shm_op=lambda: None))
         enter(overriding(vars(deepspeed.comm.comm), cdb=None))
         # Its own copy of the group would be outside the watch that names a hung process.
         enter(overriding(vars(deepspeed.utils.groups), _WORLD_GROUP=dist.group.WORLD))
         # ZeRO-3 replaces this function for the whole process.
         enter(overriding(vars(nn.functional), linear=nn.functional.linear))
+        logging.getLogger("DeepSpeed").addFilter(_is_news)
+        undo.callback(logging.getLogger("DeepSpeed").removeFilter, _is_news)
         # torch repeats this at each of ZeRO-3's collectives, and a user can do nothing about it.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is", FutureWarning)
         yield
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The guard reports skips, with their true reason, and `limits.py` judges optimizers."""
+    return not any(words in str(record.msg) for words in ("OVERFLOW!", "untested optimizer"))
 
 
 class Marks:

@@ -112,11 +112,11 @@ class Calls:
         self._names: list[str] = []
         self._agreed: list[int] | None = None
         self._made: list[int] | None = None
-        for name, module in model.named_modules():
-            if next(module.parameters(), None) is not None:
-                check = torch.compiler.disable(partial(self._call, len(self._names)))
-                undo.callback(module.register_forward_pre_hook(check, prepend=True).remove)
-                self._names.append(name or "the model")
+        # Modules without weights too: any call that it did not foresee changes what it prefetches.
+        for index, (name, module) in enumerate(model.named_modules()):
+            check = torch.compiler.disable(partial(self._call, index))
+            undo.callback(module.register_forward_pre_hook(check, prepend=True).remove)
+            self._names.append(name or "the model")
         self._names.append("nothing more")
 
     @contextmanager

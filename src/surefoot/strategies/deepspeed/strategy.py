@@ -94,7 +94,6 @@ class DeepSpeed(Strategy):
         zero.start(self._deepspeed, config)
         if zero.stage == 3 and self.group.size > 1:
             self._calls = Calls(model, self.group, self._undo)
-        self._versions = {} if zero.shared else {p: p._version for p in learner.parameters}
         return loading, seed
 
     def resume(self, session: Session) -> int:
@@ -131,12 +130,7 @@ class DeepSpeed(Strategy):
         return _with_tensors(box.pop(), tensors)
 
     def begin(self, learner: Learner, batch: Batch) -> None:
-        if any(p._version != version for p, version in self._versions.items()):
-            raise SurefootError(
-                "The model's weights were changed in place, by a callback or by the model itself. "
-                "DeepSpeed updates a copy of its own, and would undo that. Use stage 1 or 2 with "
-                'float32 weights and no offloading, or strategy="ddp".'
-            )
+        self._running().check_untouched()
         self._uses.reset()
 
     @contextmanager
@@ -151,7 +145,7 @@ class DeepSpeed(Strategy):
         self._awaits_backward = False
         self._uses.require(loss)
         with self._uses.backward():
-            self._running().engine.backward((loss if scale == 1 else loss * scale).reshape(()))
+            self._running().backward(loss if scale == 1 else loss * scale)
 
     # The update
 

@@ -91,8 +91,17 @@ class Zero:
                 partition.weights.data = parts[rank].data
             zero._link_all_hp_params()
             self.shared = True
+        self._versions = {} if self.shared else {p: p._version for p in self._places}
 
     # State
+
+    def check_untouched(self) -> None:
+        if any(parameter._version != version for parameter, version in self._versions.items()):
+            raise SurefootError(
+                "The model's weights were changed in place, by a callback or by the model itself. "
+                "DeepSpeed updates a copy of its own, and would undo that. Use stage 1 or 2 with "
+                'float32 weights and no offloading, or strategy="ddp".'
+            )
 
     def shard(self, parameter: Any) -> Shard | None:
         """This process's part of a parameter. None for a frozen one that every process has."""
@@ -112,7 +121,7 @@ class Zero:
         if self.stage < 3:
             self._zero.update_lp_params()
             return
-        self.engine.empty_partition_cache()
+        self._zero.empty_partition_cache()
         for index in range(len(self.partitions)):
             self._zero._reassign_or_swap_out_partitioned_parameters(index)
         self._zero.invalidate_secondary_tensor()
@@ -139,6 +148,18 @@ class Zero:
             each["params"] = parameters
 
     # Steps
+
+    def backward(self, loss: Tensor) -> None:
+        try:
+            self.engine.backward(loss.reshape(()))
+        except RuntimeError as error:
+            if self.stage < 3 or not ("invalid gradient" in str(error) and "[0]" in str(error)):
+                raise
+            raise SurefootError(
+                "The loss used a parameter while it was partitioned, and so empty. At stage 3, "
+                "reach parameters by attribute, as in model.head.weight, and not through "
+                "parameters() or a reference kept earlier. Or use stage 2."
+            ) from error
 
     def gradients(self) -> list[Tensor]:
         """This process's part of the mean gradient over processes, after the last backward pass."""
@@ -177,7 +198,7 @@ class Zero:
         with self._undo:
             talk = bool(self.partitions) and (together or self._group.size == 1)
             if talk and self.stage == 3:
-                self.engine.empty_partition_cache()
+                self._zero.empty_partition_cache()
             self.optimizer.state.clear()  # room for the weights
             for parameter, (_, dtype) in self._kinds.items():
                 whole = self._gathered(parameter) if talk else self._salvaged(parameter)
