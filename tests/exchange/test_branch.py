@@ -157,6 +157,19 @@ def test_another_batch_size_finishes_the_epoch_and_the_schedule(parent, child):
     )
 
 
+def test_each_phases_schedule_ends_with_a_branch_of_another_batch_size(parent, child):
+    def train(folder, batch_size):
+        phases = [surefoot.Phase("a", when=lambda i: i.epoch_progress < 0.6), surefoot.Phase("b")]
+        options = {"phases": phases, "optimizer": ADAM, "scheduler": {"name": "linear"}, **KEEP}
+        ex.trainer(folder, batch_size=batch_size, **options).fit(ex.DATA, epochs=2)
+
+    train(parent, 4)
+    surefoot.branch(parent, child, step=5)
+    train(child, 2)
+    rates = ex.logged(child, "lr")  # a takes 3 + 6 steps, and b takes 2 + 4
+    assert (rates[11], rates[15]) == pytest.approx((0.01 / 9, 0.01 / 6))
+
+
 def test_another_seed_or_other_data_take_effect(parent, tmp_path):
     straight = ex.under_run(parent, ex.plain(), 10, shuffle=True, seed=0, **KEEP)
     for name in ("seed", "data"):

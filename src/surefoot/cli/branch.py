@@ -32,6 +32,6 @@ def run(args: argparse.Namespace) -> None:
     print(
         output.printable(
             f"{out} starts from step {step} of {folder}.\n{how}\n"
-            f"steps and epochs are totals, which include the first {output.counted(step, 'step')}."
+            "steps and epochs are totals, counted from the start of the first run."
         )
     )

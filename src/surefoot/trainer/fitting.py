@@ -22,6 +22,7 @@ from surefoot.trainer.judge import Judge
 from surefoot.trainer.loss import Info
 from surefoot.trainer.modes import set_training, set_up
 from surefoot.trainer.phases import Stage, choose
+from surefoot.trainer.schedules import Shaped
 from surefoot.trainer.step import Outcome, Stepper
 
 log = logging.getLogger("surefoot")
@@ -112,7 +113,6 @@ class Fitting:
             session.use_data(described, self._feed.steps_in)
             if session.start.surplus_steps:
                 self._total = self._target.total_steps(self._feed, session.start.surplus_steps)
-                vars(self).pop("_steps_by_phase", None)
             if not session.is_done(self._target):
                 self._plan_schedules(restored=True)
             session.begin(self._target, self._total)
@@ -143,6 +143,8 @@ class Fitting:
     def _plan_schedules(self, *, restored: bool) -> None:
         history = self.session.history
         keep = restored and not history.is_origin(history.loaded) and not history.untrained
+        if history.info.get("origin"):
+            vars(self).pop("_steps_by_phase", None)
         for stage in self._engine.stages:
             stage.plan(lambda stage=stage: self._steps_of(stage), keep_total=keep)  # type: ignore[misc]
 
@@ -153,11 +155,18 @@ class Fitting:
 
     @cached_property
     def _steps_by_phase(self) -> Counter[str]:
-        return Counter(choose(self._engine.stages, info).name for info in self._all_steps())
+        stages, session = self._engine.stages, self.session
+        if not session.history.info.get("origin"):
+            return Counter(choose(stages, info).name for info in self._steps_from(0, 0, 0))
+        # The steps before a branch or an import may have been shared out in another way.
+        ahead = self._steps_from(session.step, session.cursor.epoch, session.cursor.batch)
+        taken = Counter(
+            {s.name: s.scheduler.count for s in stages if isinstance(s.scheduler, Shaped)}
+        )
+        return taken + Counter(choose(stages, info).name for info in ahead)
 
-    def _all_steps(self) -> Iterator[Info]:
-        epoch = number = 0
-        for step in range(self._total or 0):
+    def _steps_from(self, first: int, epoch: int, number: int) -> Iterator[Info]:
+        for step in range(first, self._total or 0):
             yield self._info(step, epoch, number)
             number += 1
             if number == self._feed.steps_in(epoch):

@@ -63,7 +63,13 @@ def train(job: Job[Settings]) -> Outcome:
         **job.fit_options(),
     )
 
-    step = surefoot.status(job.folder())["best"]["scores"][0][0]
+    best = surefoot.status(job.folder())["best"]
+    if not best:  # a branch or an import that begins at its end
+        raise SurefootError(
+            f"{job.folder()} starts at step {result.step} and has trained no further, so it has "
+            "no best checkpoint. Raise epochs= or steps=."
+        )
+    step = best["scores"][0][0]
     results: dict[str, Any] = {
         "task": task.name,
         "best_step": step,
