@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from support.distributed import on_ranks, run_cases
 from support.distributed_scenarios import (
+    LENGTH,
     VOCABULARY,
     WIDTH,
     Net,
@@ -134,6 +135,12 @@ def decode_then_train(folder, strategy):
     return rows
 
 
+def call_directly(folder, strategy):
+    made = trainer(folder, strategy=strategy)
+    made.evaluate(samples(1))
+    return made.model(samples(1)[0][0][None]).shape
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     root, results = tmp_path_factory.mktemp("awkward"), {}
@@ -145,6 +152,9 @@ def runs(tmp_path_factory):
             for case, changes in CASES.items()
         }
         cases["decode"] = partial(decode_then_train, root / name / "decode", strategy)
+        cases["direct"] = partial(call_directly, root / name / "direct", strategy)
+        fp16 = {"precision": "fp16", "micro_batch_size": 2, "steps": 3}
+        cases["fp16"] = partial(train, root / name / "fp16", strategy=strategy, **fp16)
         results[name] = run_cases(1 if name == "single" else 3, root, cases)
     return root, results
 
@@ -168,6 +178,17 @@ def test_processes_may_decode_for_different_lengths(runs, name):
     for rows in results[name]["decode"]:
         assert rows == pytest.approx(results["single"]["decode"][0], rel=1e-4)
     assert_same_state(root / name / "decode", root / "single" / "decode")
+
+
+def test_calling_a_sharded_model_directly_says_what_to_do(runs):
+    assert "trainer.predict" in runs[1]["fsdp"]["direct"][0]["message"]
+    assert runs[1]["ddp"]["direct"][0] == [1, LENGTH, VOCABULARY]
+
+
+@pytest.mark.parametrize("name", ["ddp", "fsdp"])
+def test_fp16_overflows_at_the_same_steps_as_on_one_process(runs, name):
+    scales = [runs[1][each]["fp16"][0]["loss_scale"] for each in (name, "single")]
+    assert scales[0] == scales[1]
 
 
 def test_fsdp_as_one_unit_allows_any_use_of_parameters(runs, tmp_path):

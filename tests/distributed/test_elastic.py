@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.distributed import Job, run_cases
 from support.distributed_scenarios import (
-    WIDTH,
+    LENGTH,
     Net,
     assert_same_log,
     assert_same_state,
@@ -37,9 +37,7 @@ class Stream(IterableDataset):
 
 def with_batch_norm():
     net = Net()
-    net.body.append(
-        nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(WIDTH), nn.Unflatten(0, (1, -1)))
-    )
+    net.body.append(nn.BatchNorm1d(LENGTH))
     return net
 
 
@@ -95,7 +93,7 @@ def test_killed_on_four_and_finished_on_one(runs, tmp_path):
 
 def test_a_forward_pass_that_changes_buffers_is_refused_on_every_rank(runs):
     for results in runs[1].values():
-        assert all("body.2.1.running_mean" in each["message"] for each in results["norm"])
+        assert all("body.2.running_mean" in each["message"] for each in results["norm"])
 
 
 def test_what_cannot_be_elastic_is_refused(tmp_path):

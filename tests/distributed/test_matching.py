@@ -24,7 +24,7 @@ def trained(tmp_path_factory):
         cases = {}
         for case in CASES:
             scenario, optimizer = case.split("-")
-            cases[case] = partial(train, root / case, scenario, strategy, optimizer)
+            cases[case] = partial(train, root / case, scenario, strategy, optimizer, steps=5)
         return root, run_cases(size, root, cases)
 
     return run_all

@@ -156,7 +156,7 @@ class Watch:
         ]
         late = _behind(now, due, f"{idle:.0f} seconds")
         if late:
-            return f"{late} If it was only slow, raise SUREFOOT_TIMEOUT or watchdog=."
+            return f"{late} If it was only slow, raise SUREFOOT_TIMEOUT (and watchdog=)."
         return _gone(before, now, self._rank, even_if_left=False) if before else None
 
     def _publish(self, verdict: Any) -> None:

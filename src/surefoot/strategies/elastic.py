@@ -69,8 +69,9 @@ class Elastic(Strategy):
     def begin(self, learner: Learner, batch: Batch) -> None:
         if batch.indices is None:
             raise SurefootError(
-                "elastic_bits=True needs a data set with a length, as each process reads a stream "
-                "of its own. Pass one, or leave elastic_bits out."
+                "elastic_bits=True needs a data set with a length. A stream or a sampler that "
+                "shards itself gives each process samples of its own. Pass the data set, "
+                "or leave elastic_bits out."
             )
         if learner is not self._learner:
             self._learner, self._spare = learner, []

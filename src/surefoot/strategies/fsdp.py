@@ -20,7 +20,11 @@ from surefoot.strategies.sharded import Sharded
 
 
 class FSDP(Strategy):
-    """On one process there is nothing to shard, and it does exactly what `single` does."""
+    """On one process there is nothing to shard, and it does exactly what `single` does.
+
+    FSDP takes the mean over processes, and on gloo cannot be told not to. The norm and the update
+    turn that into the sum: scaling the loss instead would make fp16 overflow sooner.
+    """
 
     name = "fsdp"
 
@@ -87,8 +91,7 @@ class FSDP(Strategy):
         self._awaits_backward = False
         self._sharded.counts_use = scale != 0
         unused = [p for p in self._scalars if p.grad is None and scale == 0]
-        # FSDP takes the mean over processes, and on gloo cannot be told not to.
-        self._sharded.backward(loss * (scale * self.group.size))
+        self._sharded.backward(loss * scale)
         for parameter in unused:
             parameter.grad = None
         return None
@@ -117,9 +120,11 @@ class FSDP(Strategy):
         if self.group.rank == 0:
             gradients += [p.grad for p in self._scalars if p.grad is not None]
         norms = self.group.exchange(float(total_norm(gradients, norm_type)))
-        return torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64), norm_type).float()
+        norm = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64), norm_type)
+        return (norm * self.group.size).float()
 
     def update(self, learner: Learner, factor: float, session: Session, totals: Any) -> int:
+        factor *= self.group.size
         if factor != 1 and (gradients := _local_gradients(learner)):
             torch._foreach_mul_(gradients, factor)
         return super().update(learner, 1, session, totals)

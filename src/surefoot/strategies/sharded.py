@@ -55,11 +55,12 @@ class Sharded:
             parameter.data = parameter.data.to(device) if parameter in scalars else parameter.data
             parameter.data = parameter.data.contiguous()
         mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
-        for unit in (*self._blocks, self._root):
+        units: list[Any] = [*self._blocks, self._root]
+        for unit in units:
             fully_shard(unit, mesh=mesh, ignored_params=scalars or None)
         self._fills_unused = hasattr(self._root, "set_reduce_scatter_unused_params")
         if self._fills_unused:
-            self._root.set_reduce_scatter_unused_params(True)
+            units[-1].set_reduce_scatter_unused_params(True)
 
         inside = {module for block in self._blocks for module in block.modules()}
         self._unseen = {block: _slots(block.modules()) for block in self._blocks}
@@ -67,10 +68,11 @@ class Sharded:
         self._whole: list[Tensor] = []
         for index, block in enumerate(self._blocks):
             self._hook(index, block)
-        for unit, earlier in zip((*self._blocks, self._root), (self._root, *self._blocks)):  # noqa: B905
+        for unit, earlier in zip(units, (self._root, *self._blocks), strict=True):
             # By default FSDP prefetches by the order of past calls, which differs by process.
             unit.set_modules_to_backward_prefetch([earlier])
-        self._in_forward = False
+        model.register_forward_pre_hook(self._before_model, prepend=True)
+        self._in_forward = self._in_backward = False
         self._start_pass()
 
     def _hook(self, index: int, block: Any) -> None:
@@ -85,7 +87,7 @@ class Sharded:
                 layer.register_forward_pre_hook(partial(self._before_layer, index), prepend=True)
 
     def _start_pass(self) -> None:
-        self._in_step = True  # whether all processes have run the same blocks so far
+        self._alike = True  # whether all processes have run the same blocks so far
         self._held: set[int] = set()
         self._outputs: dict[Any, int] = {}
 
@@ -111,6 +113,14 @@ class Sharded:
             self._in_forward = False
         return results.pop()
 
+    def _before_model(self, *_: Any) -> None:
+        if not (self._in_forward or self._in_backward):
+            raise SurefootError(
+                "Under fsdp each process holds only a shard of the model, so it cannot be called "
+                "directly. Use trainer.predict(data, function) on every process, or load "
+                "surefoot.load_weights(folder) into a new model."
+            )
+
     def _before_block(self, index: int, *_: Any) -> None:
         if self._in_forward:  # not when a checkpointed block runs again
             self._ask(index, "block")
@@ -134,9 +144,9 @@ class Sharded:
     def _ask(self, index: int | None, kind: Any) -> bool:
         """One round: gather the blocks that any process wants. False if none wants one."""
         wishes = self._group.exchange([index, kind])
-        self._in_step &= kind != "layer" and all(wish == wishes[0] for wish in wishes)
+        self._alike &= kind != "layer" and all(wish == wishes[0] for wish in wishes)
         wanted = sorted({each for each, _ in wishes if each is not None})
-        for each in () if self._in_step else wanted:
+        for each in () if self._alike else wanted:
             self._gather(each)
             if each != index and each not in self._held:
                 self._blocks[each].reshard()
@@ -187,11 +197,13 @@ class Sharded:
         route = None if loss is None else self._route(nodes)
         while self._ask(None, route):
             pass
-        if not self._in_step:
+        self._in_backward = True
+        if not self._alike:
             self._backward_alone(loss, leaves)
         elif loss is not None:
             self._fill_unused(leaves)
             loss.backward()
+        self._in_backward = False
         self._reshard()
 
     def _route(self, nodes: set[Any]) -> int:
@@ -227,7 +239,7 @@ class Sharded:
 def _separable(model: nn.Module) -> list[nn.Module]:
     """The repeated blocks that share no parameter with anything outside themselves."""
 
-    def owners(module: nn.Module) -> Counter[Tensor]:
+    def owners(module: nn.Module) -> Counter[nn.Parameter]:
         return Counter(p for each in module.modules() for p in each.parameters(recurse=False))
 
     blocks = repeated_blocks(model)
@@ -240,7 +252,7 @@ def _separable(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _slots(modules: Any) -> list[tuple[nn.Module, str, Tensor]]:
+def _slots(modules: Any) -> list[tuple[Any, str, Tensor]]:
     owned = ((m, name, p) for m in modules for name, p in m.named_parameters(recurse=False))
     return list({p: (m, name, p) for m, name, p in owned if isinstance(p, DTensor)}.values())
 
