@@ -13,10 +13,18 @@ from typing import Any
 
 import torch.multiprocessing
 
-from surefoot.errors import need
+from surefoot.errors import TrainingError, need
 
 _PR_SET_PDEATHSIG = 1
 _tied = False
+
+
+class Interrupted(Exception):
+    """A signal or the time limit came during a wait."""
+
+
+class HelperLost(TrainingError):
+    """A helper process ended while it was needed."""
 
 
 @cache
@@ -26,6 +34,7 @@ def load_hivemind() -> Any:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         hivemind = need("hivemind", "swarm")
+    # Its choice needs one more process, and a SIGTERM to that one aborts this one.
     torch.multiprocessing.set_sharing_strategy(sharing)
     logging.addLevelName(logging.WARNING, "WARNING")
     if "HIVEMIND_LOGLEVEL" not in os.environ:
@@ -38,20 +47,6 @@ def load_hivemind() -> Any:
             after_in_child=lambda: _tied and prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
         )
     return hivemind
-
-
-@contextlib.contextmanager
-def sharing_memory() -> Iterator[None]:
-    """Surrounds the life of the helpers."""
-    sharing = torch.multiprocessing.get_sharing_strategy()
-    torch.multiprocessing.set_sharing_strategy("file_system")
-    # Its locks are shared with any process that this one was forked from, and with earlier
-    # helpers. One that was killed while it held them would stop this process for good.
-    load_hivemind().utils.MPFuture.reset_backend()
-    try:
-        yield
-    finally:
-        torch.multiprocessing.set_sharing_strategy(sharing)
 
 
 @contextlib.contextmanager

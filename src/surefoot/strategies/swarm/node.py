@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import shutil
 import socket
 import tempfile
@@ -16,8 +17,9 @@ from hivemind.dht.crypto import RSASignatureValidator
 from hivemind.dht.routing import DHTID
 from hivemind.utils import MPFuture, get_dht_time
 
-from surefoot.errors import SurefootError, TrainingError
+from surefoot.errors import SurefootError
 from surefoot.strategies.swarm import helpers
+from surefoot.strategies.swarm.helpers import HelperLost, Interrupted
 from surefoot.strategies.swarm.identity import Identity
 from surefoot.strategies.swarm.options import SwarmOptions
 
@@ -26,16 +28,19 @@ log = logging.getLogger("surefoot")
 POLL_SECONDS = 0.1
 
 
-class Interrupted(Exception):
-    """A signal or the time limit came during a wait."""
-
-
 class _DHT(DHT):
     sockets: str
 
     def run(self) -> None:
         helpers.become_helper(self.sockets)
         super().run()
+
+
+async def _end_with_daemon(_: Any, node: Any) -> None:
+    """Without its daemon a peer would see an empty swarm, and train on alone."""
+    status = await node.p2p._child.wait()
+    if node.is_alive:
+        os._exit(1 if status >= 0 else 128 - status)
 
 
 class Node:
@@ -55,16 +60,19 @@ class Node:
         self._standing: set[str] = set()
         self._lock = threading.Lock()
         self._posted, self._closing = threading.Event(), threading.Event()
-        self._failure: TrainingError | None = None
+        self._failure: HelperLost | None = None
 
     def __enter__(self) -> "Node":
+        # Its locks are shared with any process that this one was forked from, and with earlier
+        # helpers. One that was killed while it held them would stop this process for good.
+        MPFuture.reset_backend()
         with contextlib.ExitStack() as stack:
-            stack.enter_context(helpers.sharing_memory())
             # Not under TMPDIR: the path of a socket has room for about 100 characters.
             self.sockets = tempfile.mkdtemp(prefix="surefoot-swarm-", dir="/tmp")
             stack.callback(shutil.rmtree, self.sockets, ignore_errors=True)
             stack.callback(self._end_helpers)
             self._connect()
+            self.dht.run_coroutine(_end_with_daemon, return_future=True)
             herald = threading.Thread(target=self._herald, daemon=True)
             herald.start()
             stack.callback(self._withdraw, herald)
@@ -165,10 +173,10 @@ class Node:
     # Waiting
 
     def check(self) -> None:
-        if self._failure is not None:
-            raise self._failure
         if self.stopping():
             raise Interrupted
+        if self._failure is not None:
+            raise self._failure
 
     def sleep(self, seconds: float) -> None:
         self.wait(MPFuture(), seconds)
@@ -227,7 +235,7 @@ class Node:
             else:
                 _wait_for_all(self._store_due(), self.options.matchmaking / 4)
 
-    def _fail(self, failure: TrainingError) -> None:
+    def _fail(self, failure: HelperLost) -> None:
         """hivemind waits for its helpers with no limit. End those waits."""
         self._failure = failure
         for reference in list(MPFuture._active_futures.values()):
@@ -276,8 +284,8 @@ def _multiaddress(host: str, port: int) -> str:
     return f"/ip{6 if ':' in host else 4}/{host}/tcp/{port}"
 
 
-def _lost(helper: Any) -> TrainingError:
-    return TrainingError(
-        f"One of this peer's helper processes ended, with status {helper.exitcode} (-9 usually "
-        "means that memory ran out, and -7 that /dev/shm is full). Run again to rejoin."
+def _lost(helper: Any) -> HelperLost:
+    return HelperLost(
+        f"One of this peer's helper processes ended, with status {helper.exitcode}. Check that "
+        "memory and /dev/shm have room, and run again to rejoin."
     )

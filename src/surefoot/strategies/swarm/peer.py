@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from surefoot.checkpoint.tensors import is_finite
 from surefoot.errors import TrainingError
 from surefoot.strategies.swarm.averagers import Gradients, States
-from surefoot.strategies.swarm.node import POLL_SECONDS, Interrupted, Node
+from surefoot.strategies.swarm.helpers import Interrupted
+from surefoot.strategies.swarm.node import POLL_SECONDS, Node
 from surefoot.strategies.swarm.replica import Replica, Unusable, drift, pieces
 from surefoot.strategies.swarm.tracker import Tracker
 
 log = logging.getLogger("surefoot")
 
-MOST_DRIFT = 1e-3
 _MOST_FAILED_ROUNDS = 3
 _NEVER = 2**62
 _LOOK_SECONDS = 0.5

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from surefoot.run.session import Session
 from surefoot.strategies.base import Job, Learner, Strategy
 from surefoot.strategies.swarm import options as defaults
 from surefoot.strategies.swarm import terms
-from surefoot.strategies.swarm.helpers import load_hivemind
+from surefoot.strategies.swarm.helpers import HelperLost, Interrupted, load_hivemind
 from surefoot.strategies.swarm.identity import Identity
 from surefoot.strategies.swarm.invitation import invitation
 from surefoot.strategies.swarm.metrics import Contribution, name_of
@@ -30,12 +30,15 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("surefoot")
 
+_MOST_DRIFT = 1e-3
+
 
 class Swarm(Strategy):
     """One peer. Steps are collaborative steps, and `batch_size` is the swarm's target for each."""
 
     name = "swarm"
     clips = True
+    steady_optimizers = False
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class Swarm(Strategy):
     # Setting up
 
     def wrap(self, module: nn.Module, job: Job) -> Callable[..., Any]:
-        for name in ("elastic_bits", "spike", "deterministic"):
+        for name in ("spike", "deterministic"):
             if getattr(job, name):
                 raise SurefootError(
                     f"{name} needs a run that repeats, and a swarm's steps depend on who is there "
@@ -136,9 +139,7 @@ class Swarm(Strategy):
         return {**entries, "_swarm": self._given}
 
     def resume(self, session: Session) -> int:
-        from surefoot.strategies.swarm.node import Interrupted
-
-        with contextlib.suppress(Interrupted):
+        with self._until_stopped():
             joining = self._peer is None
             peer = self._peer or self._join(session)
             peer.start_from(session.step)
@@ -146,6 +147,16 @@ class Swarm(Strategy):
                 self._greet(session)
         self._contribution = Contribution()
         return max(session.step, self._replica.step) if self._peer else session.step
+
+    @contextlib.contextmanager
+    def _until_stopped(self) -> Iterator[None]:
+        """Leave a wait when the run is told to stop, so that the loop saves."""
+        try:
+            yield
+        except (Interrupted, HelperLost):
+            # A scheduler signals every process of a job, and the daemon does not survive that.
+            if not self._session.is_stopping():
+                raise
 
     def _join(self, session: Session) -> "Peer":
         from surefoot.strategies.swarm.node import Node
@@ -189,22 +200,19 @@ class Swarm(Strategy):
             self._learner, self._contribution = learner, Contribution()
 
     def update(self, learner: Learner, factor: float, session: Session, totals: Any) -> int:
-        from surefoot.strategies.swarm.node import Interrupted
-        from surefoot.strategies.swarm.peer import MOST_DRIFT
-
         gradients = [parameter.grad for parameter in self._trained]
         self._drop_gradients(learner)
         peer, self._values = self._peer, None
         if peer is None:  # the run was told to stop while it joined
             return session.step
         self._contribution.add(totals.means, totals.weight, totals.samples)
-        with contextlib.suppress(Interrupted):
+        with self._until_stopped():
             peer.enter_phase([each.name for each in self._learners].index(learner.name))
             taken = peer.contribute(gradients, factor, totals.weight, totals.samples)
             if taken is not None:
                 self._publish(taken)
                 last = self._replica.step == session.target.steps
-                if taken.peers > 1 and (last or not taken.drift <= MOST_DRIFT):
+                if taken.peers > 1 and (last or not taken.drift <= _MOST_DRIFT):
                     peer.average_weights(taken.peers)
         if not peer.local_progress.samples_accumulated and self._values is None:
             self._contribution = Contribution()  # its gradients were out of date
@@ -269,7 +277,5 @@ class Swarm(Strategy):
         peer, self._peer = self._peer, None
         with self._undo:
             if peer is not None and self._session.finished:
-                from surefoot.strategies.swarm.node import Interrupted
-
-                with contextlib.suppress(Interrupted):
+                with contextlib.suppress(Interrupted, HelperLost):
                     peer.serve_stragglers()

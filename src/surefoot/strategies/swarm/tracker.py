@@ -10,7 +10,7 @@ from typing import Any
 from hivemind.optim.progress_tracker import LocalTrainingProgress, ProgressTracker
 from hivemind.utils import ValueWithExpiration
 
-from surefoot.errors import TrainingError
+from surefoot.strategies.swarm.helpers import HelperLost
 from surefoot.strategies.swarm.node import Node, signed
 
 _MOST_ABSENCES = 3
@@ -124,7 +124,7 @@ class Tracker(ProgressTracker):
         return super()._parse_swarm_progress_data(sound)
 
     def run(self) -> None:
-        with contextlib.suppress(TrainingError):  # a lost helper, which the node reports
+        with contextlib.suppress(HelperLost):  # which the node reports
             super().run()
         self.shutdown_complete.set()
 
