@@ -7,8 +7,9 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+from surefoot.checkpoint.buffers import Buffers
 from surefoot.checkpoint.frozen import Frozen
-from surefoot.checkpoint.snapshot import Buffers, Part, Snapshot
+from surefoot.checkpoint.snapshot import Part, Snapshot
 from surefoot.checkpoint.tensors import DTYPE_NAMES
 from surefoot.errors import StorageError, SurefootError, TrainingError
 from surefoot.folder.folder import RunFolder
@@ -55,6 +56,8 @@ class Saver:
     ) -> None:
         self.frozen = frozen
         self.exempt: Collection[str] = ()  # tensors that may be non-finite
+        # Tensors whose names start so change only after `settle`, so their copy need not block.
+        self.steady: tuple[str, ...] = ()
         self.last: Saved | None = None
         self.failure: BaseException | None = None
         self._folder = folder
@@ -63,6 +66,7 @@ class Saver:
         self._count = 0
         self._background = background
         self._buffers = Buffers()
+        self._settling_seconds = 0.0
         self._thread: threading.Thread | None = None
 
     def save(
@@ -85,14 +89,15 @@ class Saver:
         keys = {part.key for part in shared}
         changing = replace(snapshot, parts=[p for p in snapshot.parts if p.key not in keys])
         if not block:
-            self._buffers.hold(changing if self.frozen.on_disk else snapshot)
-        blocked = time.perf_counter() - began
+            self._buffers.hold(changing if self.frozen.on_disk else snapshot, self.steady)
+        blocked, self._settling_seconds = time.perf_counter() - began, 0.0
 
         def work() -> None:
             try:
                 size = self._commit(step, changing, shared, run)
                 seconds = time.perf_counter() - began
-                saved = self.last = Saved(step, size, seconds if block else blocked, seconds)
+                waited = seconds if block else blocked + self._settling_seconds
+                saved = self.last = Saved(step, size, waited, seconds)
                 # No process goes on to read the folder until the first has tidied it.
                 self._group.first(lambda: then(saved))
             except Exception as error:
@@ -105,6 +110,15 @@ class Saver:
             # A daemon: a save that is cut short leaves only litter, and Ctrl-C must not wait.
             self._thread = threading.Thread(target=work, name="surefoot-save", daemon=True)
             self._thread.start()
+
+    def settle(self) -> float:
+        """Call before changing a steady tensor. Returns the seconds that it waited for its copy."""
+        if not self._buffers.unsettled:
+            return 0.0
+        began = time.perf_counter()
+        self._buffers.settle()
+        self._settling_seconds = time.perf_counter() - began
+        return self._settling_seconds
 
     def wait(self) -> None:
         """Wait for the save in progress, and raise its error if it failed."""

@@ -72,6 +72,8 @@ class Strategy:
     """Whether `wrap` moves the model to its device, because all of it may not fit there."""
     clips = False
     """Whether `update` clips the gradient, because it adds that of other batches first."""
+    steady_optimizers = True
+    """Whether an optimizer's state changes only inside `update`."""
 
     group: Group
     """The processes that share each batch."""

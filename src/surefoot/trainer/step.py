@@ -73,6 +73,9 @@ class Stepper:
         values["grad_norm"] = norm * factor
         if not strategy.clips:
             factor *= self._clipping(scaled_norm, norm, factor)
+        if waited := session.history.saver.settle():
+            session.journal.seconds["save"] += waited
+            began += waited
         reached = strategy.update(learner, factor, session, totals)
         self._metrics.update(result.outputs)
         session.journal.seconds["optimizer"] += perf_counter() - began

@@ -30,6 +30,7 @@ class DeepSpeed(Strategy):
 
     name = "deepspeed"
     always_backward = True
+    steady_optimizers = False
 
     def __init__(
         self,

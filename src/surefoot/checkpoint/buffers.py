@@ -1,0 +1,92 @@
+"""Host memory that holds a snapshot while training goes on. It is reused by every save."""
+
+import threading
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from surefoot.checkpoint.snapshot import Snapshot
+
+Pairs = list[tuple[Tensor, Tensor]]
+"""Buffers, each with the live tensor that it is to hold."""
+
+
+class Buffers:
+    """The training thread calls `hold` and `settle`, and the saving thread calls `wait`."""
+
+    def __init__(self) -> None:
+        self.unsettled = False
+        self._buffers: dict[str, Tensor] = {}
+        self._copying = threading.Lock()
+        self._left: Pairs = []
+        self._copied: list[torch.cuda.Event] = []
+        self._under_way: list[tuple[torch.device, torch.cuda.Event, Pairs]] = []
+
+    def hold(self, snapshot: Snapshot, steady: tuple[str, ...] = ()) -> None:
+        """Replace each part's data by a copy. Call `wait` before reading the copies.
+
+        Tensors whose names start with one of `steady` are copied while training goes on. Nothing
+        may change them before `settle` is called.
+        """
+        self.settle()
+        spare, self._buffers = self._buffers, {}
+        now: dict[torch.device, Pairs] = defaultdict(list)
+        later: dict[torch.device, Pairs] = defaultdict(list)
+        for part in snapshot.parts:
+            data, buffer = part.data, spare.pop(part.key, None)
+            if buffer is None or buffer.shape != data.shape or buffer.dtype != data.dtype:
+                buffer = torch.empty(
+                    data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda
+                )
+            stays = all(name.startswith(steady) for name in part.names)
+            waits = stays and (data.is_cpu or data.is_cuda)
+            (later if waits else now)[data.device].append((buffer, data))
+            part.data = self._buffers[part.key] = buffer
+
+        self._copied, self.unsettled = [], bool(later)
+        for device, pairs in now.items():
+            if device.type == "cuda":
+                # The device waits, and not the host: no kernel may change a tensor meanwhile.
+                torch.cuda.current_stream(device).wait_event(self._start_from_gpu(device, pairs))
+            else:
+                _copy(pairs)
+        for device, pairs in later.items():
+            if device.type == "cuda":
+                self._under_way.append((device, self._start_from_gpu(device, pairs), pairs))
+            else:
+                self._left += pairs
+
+    def settle(self) -> None:
+        """Make it safe to change the steady tensors."""
+        self._copy_what_is_left()
+        for device, copied, _ in self._under_way:
+            torch.cuda.current_stream(device).wait_event(copied)
+        self._under_way, self.unsettled = [], False
+
+    def wait(self) -> None:
+        self._copy_what_is_left()
+        for event in self._copied:
+            event.synchronize()
+
+    def _copy_what_is_left(self) -> None:
+        # Whichever thread comes first does the copying, and the other waits for it.
+        with self._copying:
+            _copy(self._left)
+            self._left = []
+
+    def _start_from_gpu(self, device: torch.device, pairs: Pairs) -> torch.cuda.Event:
+        side = torch.cuda.Stream(device)
+        side.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(side):
+            for buffer, data in pairs:
+                buffer.copy_(data, non_blocking=True)
+        # Blocking: the saving thread sleeps on it, and does not spin on a core.
+        self._copied.append(side.record_event(torch.cuda.Event(blocking=True)))
+        return self._copied[-1]
+
+
+def _copy(pairs: Pairs) -> None:
+    if pairs:
+        # One call: after each, a thread must win the GIL back from the other.
+        torch._foreach_copy_([buffer for buffer, _ in pairs], [data for _, data in pairs])
