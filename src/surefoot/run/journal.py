@@ -27,8 +27,8 @@ class Journal:
         self.first_non_finite_loss: int | None = None
         self._folder = folder
         self._writes = writes
-        self._on_gpu = False
-        self._in_flight: deque[tuple[int, dict[str, Any], torch.cuda.Event | None]] = deque()
+        self._streams: set[torch.cuda.Stream] = set()  # those that copy this step's values
+        self._in_flight: deque[tuple[int, dict[str, Any], list[torch.cuda.Event]]] = deque()
         self._expected_losses: dict[int, Any] = {}
         self._last_step = -1
         self._last_keys: set[str] = set()
@@ -40,7 +40,8 @@ class Journal:
             if isinstance(value, Tensor) and value.numel() == 1:
                 if value.is_cuda:
                     # Read when the copy has arrived, so that logging never waits for the GPU.
-                    value, self._on_gpu = value.detach().to("cpu", non_blocking=True), True
+                    self._streams.add(torch.cuda.current_stream(value.device))
+                    value = value.detach().to("cpu", non_blocking=True)
                 else:
                     value = value.item()
             elif type(value) is not float:
@@ -53,7 +54,8 @@ class Journal:
     def value(self, key: str) -> Any:
         """A value logged in this step, if any. One that is still on a GPU is waited for."""
         if isinstance(self.values.get(key), Tensor):
-            torch.cuda.synchronize()
+            for stream in self._streams:
+                stream.synchronize()
             return self.values[key].item()
         return self.values.get(key)
 
@@ -62,21 +64,21 @@ class Journal:
         if not values:
             return
         self.values = {}
-        if not (self._on_gpu or self._in_flight):
+        if not (self._streams or self._in_flight):
             self._write(step, values)
             return
-        copied = torch.cuda.current_stream().record_event() if self._on_gpu else None
-        self._on_gpu = False
-        self._in_flight.append((step, values, copied))
+        self._in_flight.append((step, values, [stream.record_event() for stream in self._streams]))
+        self._streams.clear()
         self.flush(wait=False)
 
     def flush(self, *, wait: bool = True) -> None:
         while self._in_flight:
-            step, values, copied = self._in_flight[0]
-            if copied is not None:
-                if not (wait or copied.query()):
+            step, values, copies = self._in_flight[0]
+            for copied in copies:
+                if wait:
+                    copied.synchronize()
+                elif not copied.query():
                     return
-                copied.synchronize()
             self._in_flight.popleft()
             self._write(step, {k: v.item() if torch.is_tensor(v) else v for k, v in values.items()})
 

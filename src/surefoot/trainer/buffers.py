@@ -30,5 +30,7 @@ class BufferBackup:
             owner[name] = buffer
         for live, copy in zip(self._live, self._copies, strict=True):
             # Constant buffers may be expanded views, which cannot be written to.
-            if live.is_sparse or not torch.equal(live, copy):
+            # Comparing would wait for a GPU, so there it is done for those alone.
+            writable = live.is_sparse or (live.is_cuda and live.is_contiguous())
+            if writable or not torch.equal(live, copy):
                 live.copy_(copy)

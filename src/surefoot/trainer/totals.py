@@ -47,13 +47,17 @@ def read(terms: list[Term], norm: Tensor | None = None) -> tuple[list[Term], flo
 
 
 def _to_host(terms: list[Term], norm: Tensor | None) -> tuple[list[Term], Any]:
+    devices = set()
+
     def start(value: Any) -> Any:
-        on_gpu = isinstance(value, Tensor) and value.is_cuda
-        return value.detach().to("cpu", non_blocking=True) if on_gpu else value
+        if not (isinstance(value, Tensor) and value.is_cuda):
+            return value
+        devices.add(value.device)  # which need not be the current one
+        return value.detach().to("cpu", non_blocking=True)
 
     copies = [(name, start(value), start(weight)) for name, value, weight in terms], start(norm)
-    if torch.cuda.is_initialized():
-        torch.cuda.current_stream().synchronize()
+    for device in devices:
+        torch.cuda.current_stream(device).synchronize()
     return copies
 
 
