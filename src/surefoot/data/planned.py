@@ -1,7 +1,9 @@
 """The feed for data with a length, in the order of a `Plan`. It needs no communication."""
 
+from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from surefoot.data.batch import Batch, Cursor, MicroBatch
@@ -20,6 +22,9 @@ from surefoot.data.source import (
 from surefoot.data.workers import Crew, Workers
 from surefoot.errors import SurefootError
 from surefoot.group import Group
+
+_PLANNED_AT_ONCE = 32
+"""Batches are planned in bursts, as code that runs once a step always finds the caches cold."""
 
 
 def make_plan(size: int, loading: Loading, seed: int, *, training: bool) -> Plan:
@@ -46,6 +51,12 @@ def make_plan(size: int, loading: Loading, seed: int, *, training: bool) -> Plan
         max_tokens=loading.max_tokens,
         sort=training,
     )
+
+
+def _in_bursts(work: Iterator[tuple[Batch, Request]]) -> Iterator[tuple[Batch, Request]]:
+    while burst := deque(islice(work, _PLANNED_AT_ONCE)):
+        while burst:
+            yield burst.popleft()  # A batch that stayed here would keep its data in memory.
 
 
 class PlannedFeed(Feed):
@@ -125,7 +136,7 @@ class PlannedFeed(Feed):
             return self._start(replace(cursor, epoch=cursor.epoch + 1, batch=0, sample=0))
 
         source = Source(self._dataset, self._loading.collate_fn, self._seed)
-        work = self._work(cursor)
+        work = _in_bursts(self._work(cursor))
         if self._crew.count == 0:
             return ((batch, source(request)) for batch, request in work)
         if self._workers is None:
