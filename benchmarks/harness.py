@@ -1,0 +1,173 @@
+"""Processes that take turns, and what Linux knows of a process's memory and I/O."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+Tick = Callable[[], None]
+Contestant = Callable[[Tick, Path], None]
+"""Trains without end in the given folder, and calls `tick` once in each step."""
+
+_FORK = multiprocessing.get_context("fork")
+_WARM_UP_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Setup:
+    folder: Path
+    quick: bool
+    peers: bool
+    cpu_time: bool
+
+    def size(self, full: T, quick: T) -> T:
+        return quick if self.quick else full
+
+    def new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self.folder))
+
+    def has_peer(self, module: str) -> bool:
+        if self.peers and find_spec(module) is None:
+            print(f'{module} is left out. To add it: pip install ".[bench]"', flush=True)
+            return False
+        return self.peers
+
+
+@contextlib.contextmanager
+def _child(work: Callable[[Connection], None]) -> Iterator[Connection]:
+    """A fork, and a pipe to it. If the fork fails, reading the pipe raises EOFError."""
+    ours, theirs = _FORK.Pipe()
+
+    def run() -> None:
+        ours.close()
+        logging.getLogger("surefoot").setLevel(logging.WARNING)
+        work(theirs)
+
+    process = _FORK.Process(target=run)
+    process.start()
+    theirs.close()
+    try:
+        yield ours
+    finally:
+        process.kill()
+        process.join()
+
+
+def in_fork(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a function in a process of its own, which leaves no memory or imports behind."""
+    with _child(lambda pipe: pipe.send(function(*arguments))) as pipe:
+        return pipe.recv()
+
+
+def race(
+    setup: Setup,
+    contestants: Mapping[str, Contestant],
+    *,
+    steps: int,
+    rounds: int,
+    heats: int,
+    processes: int = 1,
+) -> dict[str, list[float]]:
+    """Each contestant's seconds a step, for every round.
+
+    In a round, each runs `steps` steps on the same cores while the others sleep. A heat starts
+    them all anew, as the layout of a process's memory can make it a little faster for life.
+    """
+    clock = time.process_time if setup.cpu_time else time.perf_counter
+    seconds: dict[str, list[float]] = {name: [] for name in contestants}
+
+    def enter(contestant: Contestant, folder: Path, rank: int) -> Callable[[Connection], None]:
+        def work(pipe: Connection) -> None:
+            pin(rank)
+            os.environ["BENCHMARK_RANK"] = str(rank)
+            contestant(_ticker(pipe, steps, clock), folder)
+
+        return work
+
+    for _ in range(heats):
+        with contextlib.ExitStack() as stack:
+            pipes = {}
+            for name, contestant in contestants.items():
+                folder = setup.new_folder()
+                forks = (_child(enter(contestant, folder, rank)) for rank in range(processes))
+                pipes[name] = [stack.enter_context(fork) for fork in forks]
+                for pipe in pipes[name]:
+                    pipe.recv()  # it has reached its first step
+            for number in range(-_WARM_UP_ROUNDS, rounds):
+                for name in rotated(list(pipes), number):
+                    for pipe in pipes[name]:
+                        pipe.send(None)
+                    slowest = max(pipe.recv() for pipe in pipes[name])
+                    if number >= 0:
+                        seconds[name].append(slowest / steps)
+    return seconds
+
+
+def _ticker(pipe: Connection, steps: int, clock: Callable[[], float]) -> Tick:
+    left, began = 0, 0.0
+
+    def tick() -> None:
+        nonlocal left, began
+        if not left:
+            pipe.send(clock() - began)
+            pipe.recv()
+            left, began = steps, clock()
+        left -= 1
+
+    return tick
+
+
+def rotated(items: Sequence[T], by: int) -> list[T]:
+    """An order for round `by`, so that no contestant always goes first or follows the same one."""
+    turns, by = divmod(by, len(items))
+    ordered = [*items[by:], *items[:by]]
+    return ordered[::-1] if turns % 2 else ordered
+
+
+def pin(index: int) -> None:
+    """Keep this thread, and those that it starts, on one core."""
+    cores = sorted(os.sched_getaffinity(0), reverse=True)
+    os.sched_setaffinity(0, {cores[index % len(cores)]})
+
+
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def _counter(file: str, name: str) -> int:
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{name}:"))
+
+
+def bytes_read() -> int:
+    return _counter("io", "rchar")
+
+
+def bytes_written() -> int:
+    return _counter("io", "wchar")
+
+
+class Peak:
+    """The most resident memory since it was made, beyond what there was then."""
+
+    def __init__(self) -> None:
+        Path("/proc/self/clear_refs").write_text("5")
+        self._before = _counter("status", "VmRSS")
+        self._mapped_before = _counter("status", "RssFile")
+
+    @property
+    def bytes(self) -> int:
+        # A fork maps the libraries' code anew as it runs it, which takes no more memory.
+        code = _counter("status", "RssFile") - self._mapped_before
+        return (_counter("status", "VmHWM") - self._before - code) * 1024

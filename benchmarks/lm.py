@@ -1,0 +1,51 @@
+"""Step time on the lm recipe's transformer."""
+
+from benchmarks import loops, peers, workloads
+from benchmarks.figures import Figure, milliseconds, ratio
+from benchmarks.harness import Setup, race
+from benchmarks.loops import contestant
+
+_NAMED = {"name": "AdamW", "lr": workloads.LR}
+
+
+def measure(setup: Setup) -> list[Figure]:
+    workload = workloads.lm(tiny=setup.quick)
+    return _fixed_lengths(setup, workload) + _varied_lengths(setup, workload)
+
+
+def _fixed_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
+    defaults = "Trainer, named optimizer"
+    contestants = {
+        "plain loop": contestant(loops.plain, workload),
+        "plain loop again": contestant(loops.plain, workload),
+        "Run": contestant(loops.run, workload),
+        "Trainer": contestant(loops.trainer, workload),
+        defaults: contestant(loops.trainer, workload, optimizer=_NAMED),
+    }
+    for name, module, train in peers.ALL:
+        if setup.has_peer(module):
+            peers.preload(module)
+            contestants[name] = contestant(train, workload)
+    seconds = race(setup, contestants, steps=2, rounds=setup.size(14, 2), heats=setup.size(6, 1))
+    plain = seconds.pop("plain loop")
+    targets = {"Run": 1.01, "Trainer": 1.01, defaults: 0.85}
+    return [
+        milliseconds("plain loop", plain),
+        *(ratio(name, ours, plain, targets.get(name)) for name, ours in seconds.items()),
+    ]
+
+
+def _varied_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
+    # A turn is an epoch, so that both sides train on the same samples in it.
+    batches = setup.size(20, 2)
+    workload = workloads.ragged(workload, batches)
+    contestants = {
+        "plain": contestant(loops.plain, workload),
+        "Trainer": contestant(loops.trainer, workload, optimizer=_NAMED),
+    }
+    seconds = race(setup, contestants, steps=batches, rounds=setup.size(10, 2), heats=1)
+    name = "varied lengths: Trainer, named optimizer and lengths="
+    return [
+        milliseconds("varied lengths: plain loop", seconds["plain"]),
+        ratio(name, seconds["Trainer"], seconds["plain"], 0.85),
+    ]

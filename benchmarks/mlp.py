@@ -1,0 +1,39 @@
+"""Step time on a tiny MLP, where a trainer's own overhead is all that differs."""
+
+from statistics import median
+
+from benchmarks import loops, peers, workloads
+from benchmarks.figures import Figure, milliseconds, ratio
+from benchmarks.harness import Setup, race
+
+
+def measure(setup: Setup) -> list[Figure]:
+    others = {}
+    for name, module, train in peers.ALL:
+        if setup.has_peer(module):
+            peers.preload(module)
+            others[name] = train
+    # The second plain loop shows how small a difference this machine can resolve.
+    trains = {"plain loop": loops.plain, "plain loop again": loops.plain}
+    trains |= {"Run": loops.run, "Trainer": loops.trainer, **others}
+    targets = {"Run": 1.05, "Trainer": 1.15}
+
+    figures = []
+    for kind, by_sample in (("Dataset", True), ("TensorDataset", False)):
+        workload = workloads.mlp(by_sample=by_sample)
+        seconds = race(
+            setup,
+            {name: loops.contestant(train, workload) for name, train in trains.items()},
+            steps=setup.size(32, 2),
+            rounds=setup.size(24, 2),
+            heats=setup.size(5, 1),
+        )
+        plain = seconds.pop("plain loop")
+        figures.append(milliseconds(f"{kind}: plain loop", plain))
+        for name, ours in seconds.items():
+            figures.append(ratio(f"{kind}: {name}", ours, plain, targets.get(name)))
+        if others:
+            best = min(others, key=lambda name: median(ratio("", seconds[name], plain).samples))
+            name = f"{kind}: Trainer over the fastest peer, {best}"
+            figures.append(ratio(name, seconds["Trainer"], seconds[best], 1.0))
+    return figures
