@@ -1,6 +1,6 @@
 """An optimizer's state under its parameters' names, so that it outlives any sharding."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,14 @@ from surefoot.checkpoint.tree import materialise
 IMPLEMENTATION = ("fused", "foreach", "capturable", "differentiable")
 
 Names = Mapping[Tensor, str]
+
+
+def has_torch_layout(value: Any) -> bool:
+    """Whether this is an optimizer whose `state_dict` is laid out as torch's own is."""
+    if not isinstance(value, Optimizer):
+        return False
+    inherited = type(value).state_dict is Optimizer.state_dict
+    return inherited or {"state", "param_groups"} <= value.state_dict().keys()
 
 
 def group_names(optimizer: Optimizer, names: Names) -> list[list[str]]:
@@ -47,7 +55,10 @@ def differences(optimizer: Optimizer, saved: Mapping[str, Any], names: Names) ->
     ]
 
 
-def restore(optimizer: Optimizer, saved: Mapping[str, Any], names: Names) -> None:
+def restore(
+    optimizer: Optimizer, saved: Mapping[str, Any], names: Names, recast: Collection[Tensor] = ()
+) -> None:
+    """`recast` are the parameters that were saved with another type, which their state follows."""
     by_name = {name: parameter for parameter, name in names.items()}
     for group in saved["param_groups"][len(optimizer.param_groups) :]:  # added during the run
         optimizer.add_param_group({"params": [by_name[name] for name in group["params"]]})
@@ -78,6 +89,8 @@ def restore(optimizer: Optimizer, saved: Mapping[str, Any], names: Names) -> Non
     # torch casts state to its parameter's type as it loads, which would round the float32
     # moments that some optimizers keep for half-precision weights.
     for index, values in state.items():
+        if parameters[index] in recast:
+            continue
         loaded = optimizer.state[parameters[index]]
         for key, value in values.items():
             if isinstance(value, Tensor) and key != "step" and loaded[key].dtype != value.dtype:

@@ -3,7 +3,8 @@
 import random
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -87,7 +88,7 @@ class State:
                 return value.capture()
             if isinstance(value, nn.Module):
                 return modules.capture(value)
-            if isinstance(value, Optimizer):
+            if optimizers.has_torch_layout(value):
                 return optimizers.capture(value, names)
             if isinstance(value, _GENERATORS):
                 return _generator_state(value)
@@ -95,19 +96,53 @@ class State:
 
         return {name: map_leaves(value, capture_leaf) for name, value in self.entries.items()}
 
-    def differences(self, name: str, saved: Any) -> list[str]:
-        """Why an entry cannot take its saved value, if it cannot."""
-        return list(_differences(self.entries[name], saved, name, self.parameter_names()))
+    def buffer_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shapes of all modules' saved buffers, by their tensors' names."""
+        return {
+            f"{path}/{key}": shape
+            for path, module in self.find(nn.Module)
+            for key, shape in modules.buffer_shapes(module).items()
+        }
+
+    def differences(self, name: str, saved: Any, reshaped: Collection[str] = ()) -> list[str]:
+        """Why an entry cannot take its saved value, if it cannot. `reshaped` buffers always can."""
+        return list(_differences(self.entries[name], saved, name, self.parameter_names(), reshaped))
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Put the given entries back, in place."""
-        names = self.parameter_names()
-        for name, live in self.entries.items():
-            if name in saved and _restore(live, saved[name], names) is not live:
+        done = _Restored(self.parameter_names())
+        # Modules first: what is done with the rest depends on them.
+        for name in sorted(
+            self.entries, key=lambda n: not any(_find(self.entries[n], n, nn.Module))
+        ):
+            live = self.entries[name]
+            if name in saved and _restore(live, saved[name], done) is not live:
                 raise SurefootError(
                     f"state[{name!r}] has another type or shape than the one that was saved. "
                     "Put it in a dict, so that it can be replaced when the run resumes."
                 )
+
+
+@dataclass
+class _Restored:
+    """What one restore has done so far."""
+
+    names: optimizers.Names
+    addresses: set[int] = field(default_factory=set)  # of the tensors that it has filled
+    recast: set[Tensor] = field(default_factory=set)  # parameters saved with another type
+
+    def add_module(self, module: nn.Module, saved: Mapping[str, Any]) -> None:
+        self.addresses.update(map(_address, (*module.parameters(), *module.buffers())))
+        for key, parameter in module.named_parameters():
+            old = saved.get(modules.bare_key(module, key))
+            if isinstance(old, Stored) and old.dtype != parameter.dtype:
+                self.recast.add(parameter)
+
+
+def _address(tensor: Tensor) -> int:
+    """Where a dense, whole tensor starts in memory, or else 0."""
+    dense = tensor.layout == torch.strided and not is_distributed(tensor)
+    return tensor.data_ptr() if dense else 0
 
 
 def _is_stateful(value: Any) -> bool:
@@ -130,49 +165,52 @@ def _find(value: Any, path: str, kind: type[T]) -> Iterator[tuple[str, T]]:
         yield from _find(child, f"{path}/{key}", kind)
 
 
-def _differences(live: Any, saved: Any, path: str, names: optimizers.Names) -> Iterator[str]:
+def _differences(
+    live: Any, saved: Any, path: str, names: optimizers.Names, reshaped: Collection[str]
+) -> Iterator[str]:
     found = []
     if isinstance(live, Entry):
         found = live.differences(saved)
     elif isinstance(live, nn.Module | Optimizer) and not isinstance(saved, dict):
         found = ["it was saved as another kind of object"]
     elif isinstance(live, nn.Module):
-        found = modules.differences(modules.capture(live), saved)
-    elif isinstance(live, Optimizer):
+        found = modules.differences(
+            modules.capture(live), saved, modules.keys_under(path, reshaped)
+        )
+    elif optimizers.has_torch_layout(live):
         found = optimizers.differences(live, saved, names)
     yield from (f"{path}: {difference}" for difference in found)
     old = dict(_children(saved))
     for key, child in _children(live):
         if key in old:
-            yield from _differences(child, old[key], f"{path}/{key}", names)
+            yield from _differences(child, old[key], f"{path}/{key}", names, reshaped)
 
 
-def _restore(live: Any, saved: Any, names: optimizers.Names) -> Any:
+def _restore(live: Any, saved: Any, done: _Restored) -> Any:
     """Restore `live` in place and return it, or else return the value to put in its place."""
     if isinstance(live, Entry):
         live.restore(saved)
     elif isinstance(live, nn.Module):
         modules.restore(live, saved)
-    elif isinstance(live, Optimizer):
-        optimizers.restore(live, saved, names)
+        done.add_module(live, saved)
+    elif optimizers.has_torch_layout(live):
+        optimizers.restore(live, saved, done.names, done.recast)
     elif isinstance(live, _GENERATORS):
         _set_generator_state(live, materialise(saved))
     elif _is_stateful(live):
         live.load_state_dict(_sharded_like(live.state_dict(), saved))
     elif isinstance(live, Tensor) and isinstance(saved, Stored):
-        if not saved.fits(live):
-            live.data = live.new_empty(saved.shape, dtype=saved.dtype)
-        saved.read_into(live)
+        return _restore_tensor(live, saved, done)
     elif isinstance(live, np.ndarray) and live.shape == getattr(saved, "shape", None):
         live[...] = saved
     elif isinstance(live, dict) and isinstance(saved, dict):
-        values = {key: _restore(live.get(key), item, names) for key, item in saved.items()}
+        values = {key: _restore(live.get(key), item, done) for key, item in saved.items()}
         live.clear()
         for key, value in values.items():  # not update(), which a Counter reads as "add"
             live[key] = value
     elif isinstance(live, list | tuple | deque) and type(saved) is type(live):
         old = dict(enumerate(live))
-        items = [_restore(old.get(index), item, names) for index, item in enumerate(saved)]
+        items = [_restore(old.get(index), item, done) for index, item in enumerate(saved)]
         if isinstance(live, tuple):
             return tuple(items)
         live.clear()
@@ -182,6 +220,21 @@ def _restore(live: Any, saved: Any, names: optimizers.Names) -> Any:
         live.update(saved)
     else:
         return materialise(saved)
+    return live
+
+
+def _restore_tensor(live: Tensor, saved: Stored, done: _Restored) -> Tensor:
+    if saved.fill is not None and _address(live) and _address(live) in done.addresses:
+        # It starts out as a view of another tensor, as in `average = model.state_dict()`. If the
+        # loop has since put a tensor of its own here, writing in place would spoil the other.
+        if isinstance(live, nn.Parameter):  # the module's own, in whatever type it has now
+            return live
+        own = saved.read().to(live.device)
+        return live if saved.fits(live) and torch.equal(own, live) else own
+    if not saved.fits(live):
+        live.data = live.new_empty(saved.shape, dtype=saved.dtype)
+    saved.read_into(live)
+    done.addresses.add(_address(live))
     return live
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,10 +88,25 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor if is_plain(tensor) else tensor.cpu().resolve_conj().resolve_neg().contiguous()
 
 
+class _Memory:
+    """A tensor's bytes for NumPy. `Tensor.numpy` would forbid `resize_` on the tensor for good."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor  # keeps the memory alive
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (tensor.nbytes,),
+            "data": (tensor.data_ptr(), False),
+        }
+
+
 def raw(tensor: Tensor) -> memoryview:
     """The bytes of a plain tensor, without a copy."""
-    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    if flat.is_cpu and flat.data_ptr() and flat.numel():
+        return np.asarray(_Memory(flat)).data
+    return (flat if flat.numel() else torch.empty(0, dtype=torch.uint8, device="cpu")).numpy().data
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -44,7 +44,8 @@ def borrowed(state: State, folder: RunFolder, which: str | int, group: Group) ->
     present = map_leaves(state.capture(), copied)
     with open_entries(folder, manifest, group) as entries:
         saved = pick(entries, "model", folder.location)
-        if problems := state.differences("model", saved):
+        reshaped = {*manifest.run.get("reshaped", ()), *state.buffer_shapes()}
+        if problems := state.differences("model", saved, reshaped):
             raise SurefootError(
                 f"The weights in {folder.location} do not fit the model: {problems[0]}."
             )

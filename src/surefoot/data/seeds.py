@@ -2,6 +2,8 @@
 
 import random
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 
 import numpy as np
@@ -11,6 +13,7 @@ from xxhash import xxh3_128_intdigest
 _32_BITS = 2**32 - 1
 _64_BITS = 2**64 - 1
 _pack = struct.Struct("<QqqB").pack
+_HAS_CUDA = torch.backends.cuda.is_built()
 _HAS_MPS = torch.backends.mps.is_available()
 
 
@@ -43,13 +46,33 @@ def reseed(seed: int, step: int, index: int, purpose: Purpose) -> None:
     torch.default_generator.manual_seed(low)
     np.random.seed((key >> 64) & _32_BITS)
     random.seed(key >> 96)
-    if torch.cuda.is_initialized():
+    if _HAS_CUDA and torch.cuda.is_initialized():
         for generator in torch.cuda.default_generators:
             generator.manual_seed(low)
-    elif purpose is Purpose.BUILD and torch.cuda.is_available():
+    elif _HAS_CUDA and purpose is Purpose.BUILD and torch.cuda.is_available():
         torch.cuda.manual_seed_all(low)  # Takes effect if building is what starts CUDA.
     if _HAS_MPS:
         torch.mps.manual_seed(low)
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """Put the global generators back afterwards, whatever is seeded or drawn meanwhile."""
+    generators = [torch.default_generator]
+    if torch.cuda.is_initialized():
+        generators += torch.cuda.default_generators
+    states = [generator.get_state() for generator in generators]
+    of_numpy, of_python = np.random.get_state(), random.getstate()
+    of_mps = torch.mps.get_rng_state() if _HAS_MPS else None
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
+        if of_mps is not None:
+            torch.mps.set_rng_state(of_mps)
 
 
 def reseed_in_epoch(seed: int, epoch: int, number: int, index: int, purpose: Purpose) -> None:

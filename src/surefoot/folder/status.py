@@ -78,7 +78,8 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         result["damaged"].append({"step": None, "file": damage.file, "problem": str(damage)})
     newest = folder.metrics.tail()
     logged_step = newest.pop("step", 0)
-    if logged_step > result["step"] and not result["finished"]:
+    # Lines of the checkpoint's own step count too: those logged after the loop come after it.
+    if logged_step == result["step"] or (logged_step > result["step"] and not result["finished"]):
         result["metrics"] |= newest
     return result | {
         "state": _state(result["finished"], live),

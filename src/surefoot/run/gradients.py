@@ -5,9 +5,10 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surefoot.checkpoint import modules
 from surefoot.checkpoint.state import Entry, State
 from surefoot.checkpoint.tensors import is_distributed, shard_of
 from surefoot.group import Group
@@ -19,7 +20,8 @@ _LONGEST_WAIT_TO_STOP_SECONDS = 10.0
 class Gradients(Entry):
     """Holds saves back during accumulation, and saves the gradients that outlast the wait.
 
-    It also saves which parameters the loop has frozen or unfrozen since the start.
+    It also saves which parameters the loop has frozen or unfrozen since the start, and which
+    modules it has put in another mode.
     """
 
     per_process = True
@@ -29,21 +31,29 @@ class Gradients(Entry):
         self._group = group
         self._parameters = {name: p for p, name in state.parameter_names().items() if p.is_leaf}
         self._trainable = {name: p.requires_grad for name, p in self._parameters.items()}
+        self._modules = {
+            f"{path}/{prefix}": (each, each.training)
+            for path, module in state.find(nn.Module)
+            for prefix, each in modules.by_prefix(module).items()
+        }
         self._optimizers = [optimizer for _, optimizer in state.find(Optimizer)]
         self._used: list[tuple[weakref.ref[Tensor], int]] = []
         self._waited = 0
         self._stopping_since: float | None = None
-        self._hooks = [each.register_step_post_hook(self._note) for each in self._optimizers]
-
-    def _stamps(self) -> list[tuple[weakref.ref[Tensor], int]]:
-        gradients = (parameter.grad for parameter in self._parameters.values())
-        return [(weakref.ref(grad), grad._version) for grad in gradients if grad is not None]
+        stepping = filter(None, map(_hookable, self._optimizers))
+        self._hooks = [each.register_step_post_hook(self._note) for each in stepping]
 
     def _note(self, *_: Any) -> None:
         self.stepped = True
         # With several optimizers, one's stale gradients may be another's pending ones.
         if len(self._optimizers) == 1:
-            self._used = self._stamps()
+            # Only its own parameters: the others' gradients may be for an update done by hand.
+            self._used = [
+                (weakref.ref(grad), grad._version)
+                for group in self._optimizers[0].param_groups
+                for parameter in group["params"]
+                if (grad := parameter.grad) is not None
+            ]
 
     def _pending(self) -> dict[str, Tensor]:
         """Gradients that no optimizer step has used as they are now."""
@@ -67,6 +77,9 @@ class Gradients(Entry):
 
     def capture(self) -> dict[str, Any]:
         pending = self._pending()
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                pending[name] = parameter.grad  # even if spent: dense zeros are no stand-in
         # A spent gradient comes back as zeros, as zero_grad(set_to_none=False) would leave it.
         # Processes must agree on which sharded tensors exist, so those are saved either way.
         matter = {name for name, g in pending.items() if is_distributed(g) or not _is_zero(g)}
@@ -82,9 +95,17 @@ class Gradients(Entry):
                 for name, parameter in self._parameters.items()
                 if parameter.requires_grad != self._trainable[name]
             },
+            "training": {
+                name: module.training
+                for name, (module, at_first) in self._modules.items()
+                if module.training != at_first
+            },
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
+        for name, training in saved.get("training", {}).items():
+            if name in self._modules:
+                self._modules[name][0].training = training
         zero = set(saved["zero"])
         for name, parameter in self._parameters.items():
             if name in saved["requires_grad"]:
@@ -102,6 +123,14 @@ class Gradients(Entry):
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+
+def _hookable(optimizer: Optimizer) -> Optimizer | None:
+    """A wrapper, such as Accelerate's, skips `Optimizer.__init__`. What it wraps takes hooks."""
+    if "_optimizer_step_post_hooks" in vars(optimizer):
+        return optimizer
+    inner = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
+    return next(filter(None, map(_hookable, inner)), None)
 
 
 def _is_zero(grad: Tensor) -> bool:

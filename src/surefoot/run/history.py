@@ -63,6 +63,8 @@ class History:
         self._folder, self._options, self._group, self._journal = folder, options, group, journal
         self._settings: dict[str, Any] = {}
         self._origin: Origin | None = None
+        self._built_shapes = self.state.buffer_shapes()
+        self._reshaped: set[str] = set()
         self.saver = Saver(
             folder,
             group,
@@ -114,7 +116,8 @@ class History:
             with open_entries(self._folder, manifest, self._group) as saved:
                 for name in self.state.entries:
                     if name in saved:
-                        changes += self.state.differences(name, saved[name])
+                        reshaped = manifest.run.get("reshaped", ())
+                        changes += self.state.differences(name, saved[name], reshaped)
         return next(filter(None, self._group.gather(changes)), [])
 
     def is_origin(self, manifest: Manifest | None) -> bool:
@@ -131,6 +134,7 @@ class History:
 
     def _load(self, manifest: Manifest, damaged: dict[int, Damage], later: list[int]) -> None:
         recovery.check_references(self._folder, manifest, self.state, self._group)
+        self._note_reshaped().update(manifest.run.get("reshaped", ()))
 
         def set_aside() -> None:
             for step in reversed(later):
@@ -149,7 +153,7 @@ class History:
                     self._origin = self._origin or Origin(
                         self.state, self.info["origin"], self._settings, speaks=not self._group.rank
                     )
-                    self._origin.restore(saved)
+                    self._origin.restore(saved, self._reshaped)
                 else:
                     self.state.restore(saved)
 
@@ -161,6 +165,12 @@ class History:
         if self.is_origin(manifest):  # its tensors may have had other names, and some are new
             self._exempt_non_finite()
         self.best.load(None if self.is_origin(manifest) else manifest.run.get("best"))
+
+    def _note_reshaped(self) -> set[str]:
+        """The buffers that training has resized, made or dropped: that is no changed setting."""
+        shapes = self.state.buffer_shapes()
+        self._reshaped.update(name for name, _ in shapes.items() ^ self._built_shapes.items())
+        return self._reshaped
 
     @property
     def loaded_cursor(self) -> Cursor:
@@ -179,6 +189,8 @@ class History:
             "unbounded": list(self.saver.exempt),
             "info": dict(self.info),
         }
+        if self._note_reshaped():
+            run["reshaped"] = sorted(self._reshaped)
         snapshot = take(self.state, self._group.rank)
         self.saver.save(step, snapshot, run, self._tidier(self.best.steps), block=block)
         self.saved_step = step

@@ -13,6 +13,7 @@ import torch
 from surefoot.checkpoint.saver import NonFinite
 from surefoot.checkpoint.state import State
 from surefoot.data import Loading, Purpose, in_order, reseed
+from surefoot.data.seeds import undisturbed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.group import has_process_group, join
@@ -121,6 +122,13 @@ class Run:
                 "of break.",
                 stacklevel=2,
             )
+        best = session.history.best
+        if error is None and session.finished and best.goal is not None and not best.steps:
+            warnings.warn(
+                f"best names {best.goal.key!r}, but the loop logged no finite number under that "
+                f"name, so none was kept as best. It logged {sorted(session.journal.newest)}.",
+                stacklevel=2,
+            )
 
     @property
     def step(self) -> int:
@@ -209,6 +217,7 @@ class Run:
         loading = Loading(batch_size=batch_size, collate_fn=collate_fn, workers=workers)
         rows = []
         with (
+            undisturbed(),
             torch.no_grad(),
             closing(in_order(data, loading, session.seed, session.group)) as batches,
         ):
@@ -219,7 +228,6 @@ class Run:
                     values = measure(part.data)
                     if part.samples:
                         rows += [(k, float(v), part.samples) for k, v in values.items()]
-        reseed(session.seed, session.step, 1 + session.group.rank, Purpose.BETWEEN)
         sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
         for key, value, samples in (row for each in session.group.gather(rows) for row in each):
             sums[key][0] += value * samples

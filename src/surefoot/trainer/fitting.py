@@ -20,9 +20,9 @@ from surefoot.trainer.engine import Engine
 from surefoot.trainer.guard import WINDOW, Guard, Rollback
 from surefoot.trainer.judge import Judge
 from surefoot.trainer.loss import Info
-from surefoot.trainer.modes import set_training, set_up
+from surefoot.trainer.modes import Switches, set_training, set_up
 from surefoot.trainer.phases import Stage, choose
-from surefoot.trainer.schedules import Shaped
+from surefoot.trainer.schedules import Shaped, Stepped
 from surefoot.trainer.step import Outcome, Stepper
 
 log = logging.getLogger("surefoot")
@@ -55,6 +55,7 @@ class Fitting:
         self._judge = Judge(options.goal, settings.patience, engine.stages)
         self._metrics = engine.new_metrics()
         self._latest = {"phase": engine.stages[0].name}
+        self._switches = Switches(engine.model)
         self._stage: Stage | None = None
         self._total: int | None = None
         self._epoch_ended = False
@@ -74,6 +75,7 @@ class Fitting:
         if clash := entries.keys() & user_entries.keys():
             raise SurefootError(f"The Trainer saves {min(clash)!r} itself. Rename it in state=.")
         own = {"_guard": self._guard, "_judge": self._judge, "_metrics": self._metrics}
+        own["_switches"] = self._switches
         self.session = Session(
             folder,
             options,
@@ -91,6 +93,10 @@ class Fitting:
             },
         )
         self.session.history.rollback_window = settings.spike.window if settings.spike else None
+        if strategy.steady_optimizers:
+            # Not the weights: a forward pass may change them, through .data without a trace.
+            names = (name for stage in engine.stages for name in stage.private_state)
+            self.session.history.saver.steady = tuple(names)
         self._stepper = Stepper(engine, self.session, self._guard, self._metrics)
 
     def run(self, data: Any, loading: Loading) -> None:
@@ -115,6 +121,8 @@ class Fitting:
                 self._total = self._target.total_steps(self._feed, session.start.surplus_steps)
             if not session.is_done(self._target):
                 self._plan_schedules(restored=True)
+                if session.start.was_finished:
+                    self._check_extension()
             session.begin(self._target, self._total)
             while not session.finished:
                 try:
@@ -147,6 +155,18 @@ class Fitting:
             vars(self).pop("_steps_by_phase", None)
         for stage in self._engine.stages:
             stage.plan(lambda stage=stage: self._steps_of(stage), keep_total=keep)  # type: ignore[misc]
+
+    def _check_extension(self) -> None:
+        """A named schedule knows where it ends. Of the user's own, only the rate can be seen."""
+        step, cursor = self.session.step, self.session.cursor
+        stage = choose(self._engine.stages, self._info(step, cursor.epoch, cursor.batch))
+        own = isinstance(stage.learner.schedule, Stepped)
+        if own and step and not any(group["lr"] for group in stage.learner.optimizer.param_groups):
+            raise SurefootError(
+                "The run cannot be extended: its scheduler has brought the learning rate to 0. "
+                f"Use `surefoot branch` to go on from step {step} with another schedule, or pass "
+                "fresh=True to start over."
+            )
 
     def _steps_of(self, stage: Stage) -> int | None:
         if self._total is None or len(self._engine.stages) == 1:
@@ -202,6 +222,7 @@ class Fitting:
                 parameter.requires_grad_(parameter in trained)
             held = stage.phase.eval_mode and stage.phase.eval_mode(engine.model)
             set_training(engine.model, held, dropout=engine.settings.dropout)
+            self._switches.enter(stage.name)
         return stage, info if info.phase == stage.name else replace(info, phase=stage.name)
 
     def _end_step(self, batch: Batch, outcome: Outcome) -> None:

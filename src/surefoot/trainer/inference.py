@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from surefoot.data import Batch, Loading, Purpose, in_order, reseed
+from surefoot.data.seeds import undisturbed
 from surefoot.errors import SurefootError
 from surefoot.trainer.engine import Engine
 from surefoot.trainer.loss import Info
@@ -22,6 +24,7 @@ from surefoot.trainer.totals import Term, combine, read
 def _batches(engine: Engine, data: Any, loading: Loading) -> Iterator[Iterator[Batch]]:
     # One seed for every evaluation, so that random masks and crops do not move the score.
     with (
+        undisturbed(),
         engine.group.naming_failures(),
         closing(in_order(data, loading, 0, engine.group)) as batches,
         torch.no_grad(),
@@ -64,13 +67,22 @@ def predict(
     engine: Engine, function: Callable[..., Any], data: Any, loading: Loading, info: Info
 ) -> list[Any]:
     mine = []
+    # A loader that does no batching hands over items whose number of samples is only a guess.
+    counted = not (isinstance(data, DataLoader) and data.batch_sampler is None)
     with _batches(engine, data, loading) as batches:
         for batch in batches:
             for part in batch.micro_batches:
                 reseed(0, batch.number, part.index, Purpose.EVALUATE)
                 returned = engine.passes.call(function, info, part.data)
-                if part.samples:
-                    mine.append((batch.number, part.index, _rows(returned)))
+                if not part.samples:
+                    continue
+                rows = _rows(returned)
+                if counted and len(rows) != part.samples:
+                    raise SurefootError(
+                        f"The prediction function returned {len(rows)} rows for {part.samples} "
+                        "samples. Return one row for each, along the first dimension."
+                    )
+                mine.append((batch.number, part.index, rows))
     parts = [part for process in engine.group.gather(mine) for part in process]
     return [row for *_, rows in sorted(parts, key=lambda part: part[:2]) for row in rows]
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from surefoot.checkpoint.state import Entry
 from surefoot.errors import SurefootError
 from surefoot.strategies.blocks import repeated_blocks
 
@@ -41,6 +42,39 @@ def set_training(model: nn.Module, held: Any, *, dropout: bool) -> None:
             module.training = module.training and keeps_training
     for module in [held] if isinstance(held, nn.Module) else held or ():
         module.eval()
+
+
+class Switches(Entry):
+    """What the user's code has frozen, or put in another mode, since the phase began."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._phase: str | None = None
+        self._at_first: dict[str, bool] = {}
+        self._saved: dict[str, Any] | None = None  # restored, and waiting for its phase
+
+    def _flags(self) -> Iterator[tuple[str, Any, str]]:
+        for name, module in self._model.named_modules():
+            yield f"{name}/training", module, "training"
+        for name, parameter in self._model.named_parameters():
+            yield f"{name}/requires_grad", parameter, "requires_grad"
+
+    def enter(self, phase: str) -> None:
+        """Call once the phase has set the model up."""
+        saved, self._saved, self._phase = self._saved, None, phase
+        self._at_first = {key: getattr(owner, flag) for key, owner, flag in self._flags()}
+        changed = saved["changed"] if saved and saved["phase"] == phase else {}
+        for key, owner, flag in self._flags():
+            if key in changed:
+                setattr(owner, flag, changed[key])
+
+    def capture(self) -> dict[str, Any]:
+        now = ((key, getattr(owner, flag)) for key, owner, flag in self._flags())
+        changed = {key: value for key, value in now if value != self._at_first.get(key, value)}
+        return self._saved or {"phase": self._phase, "changed": changed}
+
+    def restore(self, saved: dict[str, Any]) -> None:
+        self._saved = saved
 
 
 @contextmanager

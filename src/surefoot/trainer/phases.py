@@ -98,6 +98,12 @@ class Stage:
             f"scheduler{self.suffix}": self.scheduler,
         }
 
+    @property
+    def private_state(self) -> tuple[str, ...]:
+        """How the names of the optimizer's tensors start, unless the user's code has held it."""
+        shown = callable(self.phase.optimizer) or callable(self.phase.scheduler)
+        return () if shown else (f"optimizer{self.suffix}/state/",)
+
     def settings(self) -> dict[str, Any]:
         if self._scheduler is None or self._scheduler.settings is None:
             return {}
@@ -129,7 +135,8 @@ class Stage:
                     "start over with fresh=True (--fresh)."
                 )
         rate = self.rate
-        schedule.apply()
+        if not keep_total or before != schedule.total:  # else keep what a callback may have set
+            schedule.apply()
         if before is not None and before != schedule.total:
             log.warning(
                 "The schedule now lasts %d steps, not %d, so the rate goes from %.3g to %.3g.",

@@ -1,7 +1,7 @@
 """Restoring the first checkpoint of a branched or imported run."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -30,8 +30,11 @@ class Origin:
         self._built: dict[str, Any] = {}
         self._pairs: dict[str, str] | None = None
         self._bound: dict[str, tuple[str, Any]] = {}
+        self._reshaped: Collection[str] = ()
 
-    def restore(self, saved: dict[str, Any]) -> None:
+    def restore(self, saved: dict[str, Any], reshaped: Collection[str]) -> None:
+        """`reshaped` names the buffers whose shapes training changes."""
+        self._reshaped = reshaped
         state, captured = self._state, self._state.capture()
         entries = {
             name: Item.of(name, live, captured[name], saved.get(name, ABSENT))
@@ -116,7 +119,8 @@ class Origin:
             return {**saved, "condemned": {}, "streak": 0, "recent": {}}
         problems = item.live.differences(saved) if isinstance(item.live, Entry) else []
         if isinstance(item.live, nn.Module):
-            problems = modules.differences(item.now, saved if isinstance(saved, dict) else {})
+            free = modules.keys_under(path, self._reshaped)
+            problems = modules.differences(item.now, saved if isinstance(saved, dict) else {}, free)
         if problems:
             raise binding.misfit([f"{path}: {problem}" for problem in problems])
         if isinstance(getattr(item.live, "optimizer", None), Optimizer):
