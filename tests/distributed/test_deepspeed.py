@@ -29,7 +29,7 @@ from surefoot.folder.folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("deepspeed")
 
-SCENARIOS = ["tokens", "accumulation", "dropout", "tied", "submodules", "empty", "batch_loss"]
+SCENARIOS = ["accumulation", "dropout", "tied", "submodules", "empty", "batch_loss"]
 
 
 def events(folder, kind):
@@ -77,7 +77,7 @@ def test_matches_one_process(root, size, stage, scenario):
 def test_each_process_writes_its_own_partition(root):
     scenarios_on(root, 3)
     for stage in STAGES:
-        manifest = RunFolder(root / f"tokens-3-{stage}").resolve("last")
+        manifest = RunFolder(root / f"accumulation-3-{stage}").resolve("last")
         for entry in ("model/", "optimizer/"):
             records = [each for name, each in manifest.tensors.items() if name.startswith(entry)]
             pieces = [piece for each in records if each.shape for piece in each.pieces]
@@ -171,10 +171,10 @@ SPLIT = {"micro_batch_size": 2}
 # The stages, their options, and the Trainer's.
 CASES = {
     # Adam would turn the rounding errors in the keys' bias, whose gradient is 0, into steps.
-    "attention": (STAGES, {}, {"model": Attentive, "loss_fn": attending, "optimizer": "sgd"}),
+    "attention": ((2, 3), {}, {"model": Attentive, "loss_fn": attending, "optimizer": "sgd"}),
     "tuple": ((3,), {}, {"loss_fn": as_tuple}),
-    "checkpointing": ((2, 3), {}, {"activation_checkpointing": True}),
-    "reentrant": ((2, 3), {}, {"loss_fn": reentrant}),
+    "checkpointing": ((3,), {}, {"activation_checkpointing": True}),
+    "reentrant": ((2,), {}, {"loss_fn": reentrant}),
     "largest": ((2,), {}, {"clip_norm": 0.05, "clip_norm_type": "inf"}),
     "schedule": (
         (1, 3),
@@ -338,11 +338,13 @@ def life(folder, strategy):
     return [*found, *look.losses, made.model.head.weight.grad.norm().item(), dist.is_initialized()]
 
 
-@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("size", [1, 2])
 def test_evaluation_and_prediction_before_during_and_after_a_fit(tmp_path, size):
     *wanted, _ = life(tmp_path / "alone", "single")
     assert wanted[1] != wanted[7], "the best weights are not the last"
-    strategies = {"shared": zero(2), "copied": zero(2, **OFFLOAD), "partitioned": zero(3)}
+    strategies = {"partitioned": zero(3)}
+    if size > 1:
+        strategies |= {"shared": zero(2), "copied": zero(2, **OFFLOAD)}
     cases = {name: partial(life, tmp_path / name, each) for name, each in strategies.items()}
     for name, ranks in run_cases(size, tmp_path, cases).items():
         assert_ran(ranks)

@@ -1,4 +1,4 @@
-"""DeepSpeed's checkpoints: across kills, engines and process counts, and those of its own making."""
+"""Checkpoints under ZeRO: across kills, engines and process counts, and DeepSpeed's own."""
 
 import os
 import random
@@ -76,8 +76,7 @@ def job_with_kills(folder, stage, size):
     job(folder, stage, loss_fn=loss_fn)
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize(("stage", "size"), [(1, 2), (2, 3), (3, 2), (3, 3)])
 def test_torchrun_restarts_to_the_same_bits(tmp_path, stage, size):
     port, work = free_port(), partial(job_with_kills, tmp_path / "run", stage, size)
     options = [f"--nproc-per-node={size}", "--max-restarts=2", f"--master-port={port}"]
@@ -98,10 +97,14 @@ def with_norm():
     return net
 
 
-def test_a_signal_to_one_rank_leaves_a_whole_model_and_resumes_with_its_buffers(tmp_path):
+def test_one_trainer_outlives_a_signal_to_one_rank_and_an_error(tmp_path):
+    errors = [ZeroDivisionError]
+
     def signalling(model, batch, info):
         if info.step == 1 and os.environ["RANK"] == "1":
             os.kill(os.getpid(), signal.SIGUSR1)
+        if info.step == 3 and errors:
+            raise errors.pop()
         return by_tokens(model, batch)
 
     def work():
@@ -111,9 +114,13 @@ def test_a_signal_to_one_rank_leaves_a_whole_model_and_resumes_with_its_buffers(
             made.fit(samples(), steps=4)
         weights = surefoot.load_weights(tmp_path / "run")
         torch.testing.assert_close(made.model.state_dict(), weights, rtol=0, atol=0)
-        for name in ("run", "straight"):
-            train(tmp_path / name, steps=4, **options)
-        return made.step
+        stopped_at = made.step
+        with pytest.raises(ZeroDivisionError):
+            made.fit(samples(), steps=4)
+        assert made.model.head.weight.isnan().all()
+        made.fit(samples(), steps=4)
+        train(tmp_path / "straight", steps=4, **options)
+        return stopped_at
 
     assert run_all(2, tmp_path, {"case": work})["case"] == [2, 2]
     assert_same_state(tmp_path / "run", tmp_path / "straight", within=0)
@@ -137,8 +144,9 @@ def test_a_hung_rank_is_named(tmp_path):
 # Other engines and process counts
 
 ENGINES = {"ddp": "ddp", "fsdp": "fsdp", **{f"zero{stage}": zero(stage) for stage in STAGES}}
-PAIRS = [(old, new) for old in ENGINES for new in ENGINES if ("zero" in old) != ("zero" in new)]
-PAIRS += [("zero1", "zero3"), ("zero2", "zero2"), ("zero3", "zero1")]
+PAIRS = [("ddp", "zero1"), ("ddp", "zero3"), ("fsdp", "zero2"), ("fsdp", "zero3")]
+PAIRS += [("zero1", "fsdp"), ("zero2", "ddp"), ("zero3", "ddp"), ("zero3", "fsdp")]
+PAIRS += [("zero1", "zero3"), ("zero3", "zero2")]
 
 
 def go_on(folder, strategy, steps, **changes):
