@@ -34,7 +34,8 @@ def group_names(optimizer: Optimizer, names: Names) -> list[list[str]]:
 
 def capture(optimizer: Optimizer, names: Names) -> dict[str, Any]:
     packed = optimizer.state_dict()
-    groups, by_index = [], {}
+    groups = []
+    by_index: dict[Any, str] = {}
     for group, members in zip(packed["param_groups"], group_names(optimizer, names), strict=True):
         by_index.update(zip(group["params"], members, strict=True))
         groups.append({**group, "params": members})
