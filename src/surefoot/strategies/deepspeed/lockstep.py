@@ -53,7 +53,8 @@ class Uses:
 
     @contextmanager
     def backward(self) -> Iterator[None]:
-        self._arrivals = arrivals = []
+        arrivals: list[int] = []
+        self._arrivals = arrivals
         try:
             yield
         finally:

@@ -215,7 +215,7 @@ class Zero:
             dist.all_reduce(whole.view(-1).view(torch.uint8))  # as bytes, which keeps a -0.0
         return whole
 
-    def _salvaged(self, parameter: Tensor) -> Tensor:
+    def _salvaged(self, parameter: nn.Parameter) -> Tensor:
         if parameter in self._originals:
             return self._originals[parameter]
         if self.stage < 3:
