@@ -173,7 +173,11 @@ class ProcessGroup(Group):
         return self._table(values).amax(0).tolist()
 
     def any(self, flag: bool) -> bool:
-        return self.max([flag])[0] > 0
+        # `Run` asks at every step, and this takes half the time of gathering the flags.
+        found = torch.full((1,), bool(flag), dtype=torch.uint8, device="cpu")
+        with self.naming_failures():
+            dist.all_reduce(found, dist.ReduceOp.MAX, group=self._handle)
+        return bool(found.item())
 
     def side_channel(self) -> Group:
         if self._side is None:

@@ -14,6 +14,8 @@ from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.run.trackers import Trackers
 
+_PLAIN = (float, int)
+
 
 class Journal:
     """Every process keeps one, and only the first one's is written."""
@@ -37,14 +39,16 @@ class Journal:
 
     def log(self, values: Mapping[str, Any]) -> None:
         for key, value in values.items():
-            if isinstance(value, Tensor) and value.numel() == 1:
+            if type(value) in _PLAIN:
+                pass
+            elif isinstance(value, Tensor) and value.numel() == 1:
                 if value.is_cuda:
                     # Read when the copy has arrived, so that logging never waits for the GPU.
                     self._streams.add(torch.cuda.current_stream(value.device))
                     value = value.detach().to("cpu", non_blocking=True)
                 else:
                     value = value.item()
-            elif type(value) is not float:
+            else:
                 value = _loggable(key, value)
             self.values[key] = value
         if "step" in values:
