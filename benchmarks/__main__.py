@@ -1,6 +1,7 @@
 """Measure surefoot on the CPU, and print one table for each benchmark. Needs Linux."""
 
 import argparse
+import compileall
 import importlib
 import os
 import platform
@@ -31,9 +32,12 @@ def main(argv: list[str] | None = None) -> None:
     )
     import torch._dynamo  # the first optimizer imports this: once here, and not in every fork
 
+    import surefoot
     from benchmarks.figures import table
     from benchmarks.harness import Setup, in_fork
 
+    if not args.quick:  # as pip has done for the peers
+        compileall.compile_dir(Path(surefoot.__file__).parent, quiet=1)
     cores = len(os.sched_getaffinity(0))
     print(f"{_processor()}, {cores} cores, load {os.getloadavg()[0]:.1f}")
     print(f"Python {platform.python_version()}, torch {torch.__version__}", flush=True)

@@ -1,6 +1,7 @@
 """Processes that take turns, and what Linux knows of a process's memory and I/O."""
 
 import contextlib
+import ctypes
 import logging
 import multiprocessing
 import os
@@ -162,6 +163,7 @@ class Peak:
     """The most resident memory since it was made, beyond what there was then."""
 
     def __init__(self) -> None:
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed could be used again unseen
         Path("/proc/self/clear_refs").write_text("5")
         self._before = _counter("status", "VmRSS")
         self._mapped_before = _counter("status", "RssFile")

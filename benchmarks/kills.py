@@ -24,6 +24,8 @@ from benchmarks.harness import Setup, pin
 _SAVE_EVERY = 50
 _OURS = {"Trainer": loops.trainer, "Run": loops.run}
 _PEERS = {"Lightning": peers.lightning, "Hugging Face Trainer": peers.hugging_face}
+# The peers import these if they are installed, which would slow each start for nothing.
+_UNUSED = ("datasets", "deepspeed", "matplotlib", "mlflow", "peft", "scipy", "sklearn", "wandb")
 
 
 def measure(setup: Setup) -> list[Figure]:
@@ -62,6 +64,8 @@ def _live(name: str, folder: Path, core: int, seconds: float) -> None:
 
 if __name__ == "__main__":
     pin(int(sys.argv[3]))
+    hidden = (*_UNUSED, "transformers") if sys.argv[1] == "Lightning" else _UNUSED
+    sys.modules.update(dict.fromkeys(hidden))
     fused = partial(torch.optim.AdamW, lr=workloads.LR, fused=True)
     train = (_OURS | _PEERS)[sys.argv[1]]
     train(replace(workloads.lm(), optimizer=fused), Path(sys.argv[2]), save_every=_SAVE_EVERY)

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 import surefoot
 from benchmarks import workloads
 from benchmarks.figures import Figure
@@ -18,6 +16,7 @@ def measure(setup: Setup) -> list[Figure]:
     workload, folder = workloads.stack(layers, width), setup.new_folder()
     largest = 4 * width**2
     state = 3 * layers * largest
+    _saving(workloads.stack(1, 8), setup.new_folder(), True)  # so that imports do not count
     in_background = in_fork(_saving, workload, folder, True)
     in_place = in_fork(_saving, workload, setup.new_folder(), False)
     # A new optimizer has no moments, so those are part of the state that loading adds.
@@ -35,15 +34,13 @@ def measure(setup: Setup) -> list[Figure]:
 
 def _saving(workload: Workload, folder: Path, background: bool) -> int:
     model, optimizer = workload.build()
-    for parameter in model.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    optimizer.step()
+    workload.step(model, optimizer, workload.data[:1])
     state = {"model": model, "optimizer": optimizer}
     run = surefoot.Run(folder, state, save_every=1, keep=1, background_save=background)
     peak = Peak()
     with run:
         for _ in run.steps(_SAVES):
-            optimizer.step()
+            pass
     return peak.bytes
 
 
