@@ -15,6 +15,7 @@ import surefoot
 from surefoot.errors import StorageError
 from surefoot.folder.staging import Staging
 from surefoot.group import join
+from surefoot.group.watch import SAVE_PATIENCE
 
 TIMEOUT = 4
 
@@ -114,3 +115,16 @@ def test_one_ranks_failed_write_commits_nothing(tmp_path, fault):
     assert ("disk is full" if fault is no_room else "Rank 1 has died") in job.output(0)
     assert [each["step"] for each in surefoot.status(tmp_path / "run")["checkpoints"]] == [0, 2]
     assert train(tmp_path / "run", steps=3)["loss"] > 0
+
+
+def test_a_write_that_hangs_gets_longer_and_is_then_named(tmp_path):
+    def work(rank):
+        if rank == 1:
+            Staging.write = lambda *_: hang()
+        train(tmp_path / "run", strategy="fsdp")
+
+    began = time.monotonic()
+    job = Job(2, tmp_path, work, env={"SUREFOOT_TIMEOUT": 3})
+    assert job.wait(90) == [1, 1]
+    assert time.monotonic() - began > 3 * SAVE_PATIENCE
+    assert "Rank 1 has kept the others waiting" in job.output(0)

@@ -13,6 +13,7 @@ from support.distributed_torchrun import Torchrun
 from support.processes import die
 
 import surefoot
+from surefoot.checkpoint.saver import Saver
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.staging import Staging
 
@@ -24,10 +25,10 @@ def job(folder, strategy, **changes):
 
 
 def job_with_kills(folder, strategy, size):
-    """Once each: a rank dies inside a step, one while it writes, and the first before a commit."""
+    """Once each: a rank dies inside a step, one inside a save, and the first before a commit."""
     rank, chance = int(os.environ["RANK"]), random.Random(f"{strategy}{size}")
     victim, delay = chance.randrange(size), chance.uniform(0, 0.01)
-    write, commit = Staging.write, Staging.commit
+    write, commit = Saver._write, Staging.commit
     step, attempt = 0, len(list(folder.parent.glob("killed-*")))
 
     def kill():
@@ -53,7 +54,7 @@ def job_with_kills(folder, strategy, size):
             kill()
         commit(staging, manifest)
 
-    Staging.write, Staging.commit = writing, committing
+    Saver._write, Staging.commit = writing, committing
     job(folder, strategy, loss_fn=loss_fn)
 
 
