@@ -9,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from importlib.metadata import Distribution, PackageNotFoundError
 from itertools import pairwise
 from pathlib import Path
 from queue import SimpleQueue
@@ -29,7 +30,7 @@ _UNUSED = ("datasets", "deepspeed", "matplotlib", "mlflow", "peft", "scipy", "sk
 
 
 def measure(setup: Setup) -> list[Figure]:
-    lives, seconds = setup.size((3, 30), (2, 15))
+    lives, seconds = setup.size((4, 30), (2, 15))
     others = [n for n, module, _ in peers.ALL if n in _PEERS and setup.has_peer(module)]
     # They run side by side, each on a core of its own. With two, each of ours has a peer beside it.
     names = sorted([*_OURS, *others], key=["Trainer", "Lightning", "Run", *_PEERS].index)
@@ -62,10 +63,22 @@ def _live(name: str, folder: Path, core: int, seconds: float) -> None:
     raise RuntimeError(f"{name} ended before its kill:\n{done.stderr}")
 
 
+def _hide(packages: tuple[str, ...]) -> None:
+    """Make these look as if they were not installed, both to import and by their metadata."""
+    sys.modules.update(dict.fromkeys(packages))
+    find = Distribution.from_name
+
+    def from_name(name: str) -> Distribution:
+        if name in packages:
+            raise PackageNotFoundError(name)
+        return find(name)
+
+    Distribution.from_name = from_name
+
+
 if __name__ == "__main__":
     pin(int(sys.argv[3]))
-    hidden = (*_UNUSED, "transformers") if sys.argv[1] == "Lightning" else _UNUSED
-    sys.modules.update(dict.fromkeys(hidden))
+    _hide((*_UNUSED, "transformers") if sys.argv[1] == "Lightning" else _UNUSED)
     fused = partial(torch.optim.AdamW, lr=workloads.LR, fused=True)
     train = (_OURS | _PEERS)[sys.argv[1]]
     train(replace(workloads.lm(), optimizer=fused), Path(sys.argv[2]), save_every=_SAVE_EVERY)
