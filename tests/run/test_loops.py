@@ -301,3 +301,24 @@ def test_saves_by_time(tmp_path, save_every, monkeypatch):
             if len(events(tmp_path, "checkpoint")) > 3:
                 run.stop()
     assert run.step < 10**7
+
+
+@pytest.mark.parametrize("crash_at", [1, 2, 5])
+def test_gradients_that_the_loop_keeps_after_an_update_are_saved(tmp_path, crash_at):
+    def job(folder, crash_at=None):
+        model = seeded(lambda: nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with Run(folder, {"model": model, "optimizer": optimizer}, seed=0, save_every=1) as run:
+            for (x,) in run.batches(DATA, 4, steps=8):
+                if run.step == crash_at:
+                    raise Crash
+                if run.step % 4 == 0:
+                    optimizer.zero_grad()
+                model(x).square().mean().backward()
+                optimizer.step()
+
+    job(tmp_path / "a")
+    with pytest.raises(Crash):
+        job(tmp_path / "b", crash_at)
+    job(tmp_path / "b")
+    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")

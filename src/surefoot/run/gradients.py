@@ -38,7 +38,8 @@ class Gradients(Entry):
         }
         self._optimizers = [optimizer for _, optimizer in state.find(Optimizer)]
         self._used: list[tuple[weakref.ref[Tensor], int]] = []
-        self._waited = 0
+        self._updates = self._waited = 0
+        self._kept = False
         self._stopping_since: float | None = None
         stepping = filter(None, map(_hookable, self._optimizers))
         self._hooks = [each.register_step_post_hook(self._note) for each in stepping]
@@ -47,6 +48,7 @@ class Gradients(Entry):
         self.stepped = True
         # With several optimizers, one's stale gradients may be another's pending ones.
         if len(self._optimizers) == 1:
+            before = self._used[0][0]() if self._used else None
             # Only its own parameters: the others' gradients may be for an update done by hand.
             self._used = [
                 (weakref.ref(grad), grad._version)
@@ -54,10 +56,15 @@ class Gradients(Entry):
                 for parameter in group["params"]
                 if (grad := parameter.grad) is not None
             ]
+            self._updates += 1
+            self._kept = self._kept or (bool(self._used) and self._used[0][0]() is before)
 
     def _pending(self) -> dict[str, Tensor]:
-        """Gradients that no optimizer step has used as they are now."""
-        used = {(id(grad()), version) for grad, version in self._used}
+        """Gradients that a later optimizer step may use."""
+        # A loop that keeps its gradient tensors from one update to the next may go on adding to
+        # them. It takes two updates to see that this one does not.
+        spent = self._used if self._updates > 1 and not self._kept else []
+        used = {(id(grad()), version) for grad, version in spent}
         return {
             name: grad
             for name, parameter in self._parameters.items()
@@ -90,6 +97,7 @@ class Gradients(Entry):
                 for name, parameter in self._parameters.items()
                 if parameter.grad is not None and name not in matter
             ],
+            "kept": self._kept,
             "requires_grad": {
                 name: parameter.requires_grad
                 for name, parameter in self._parameters.items()
@@ -107,6 +115,7 @@ class Gradients(Entry):
             if name in self._modules:
                 self._modules[name][0].training = training
         zero = set(saved["zero"])
+        self._kept = saved["kept"]
         for name, parameter in self._parameters.items():
             if name in saved["requires_grad"]:
                 parameter.requires_grad_(saved["requires_grad"][name])

@@ -47,21 +47,28 @@ def survey(folder: RunFolder) -> Survey:
             f"{folder.location} orders its samples by plan {info['plan']}, and this surefoot "
             f"knows plans up to {PLAN_VERSION}. Upgrade surefoot."
         )
+    if info is not None and info != _readable_info(folder):
+        log.warning("run.json is missing or damaged. Using its copy from a checkpoint.")
     had_damage = any(aside.reason == "damaged" for aside in folder.aside())
     return Survey(info, steps, folder.metrics.tail().get("step", 0), had_damage)
 
 
 def stored_info(folder: RunFolder) -> dict[str, Any] | None:
     """run.json, or the copy of it in the newest manifest that can be read."""
+    if info := _readable_info(folder):
+        return info
+    for step in reversed(folder.steps()):
+        with contextlib.suppress(Damage):
+            if info := folder.manifest(step).run.get("info"):
+                return info
+    return None
+
+
+def _readable_info(folder: RunFolder) -> dict[str, Any] | None:
     with contextlib.suppress(Damage):
         info = folder.read_info()
         if info is not None and "settings" in info:
             return info
-    for step in reversed(folder.steps()):
-        with contextlib.suppress(Damage):
-            if info := folder.manifest(step).run.get("info"):
-                log.warning("run.json is missing or damaged. Using its copy from step %d.", step)
-                return info
     return None
 
 

@@ -62,6 +62,8 @@ class Fitting:
         self._feed: Feed
         if hooks.validate is None and self._judge.needs_validation:
             raise SurefootError("patience and a plateau schedule need validation data in fit().")
+        if hooks.validate is None and options.goal is not None and engine.group.rank == 0:
+            log.warning("There is no validation data, so best= keeps no checkpoint.")
 
         entries: dict[str, Any] = {"model": engine.model}
         compared: dict[str, Any] = {"dropout": settings.dropout}
