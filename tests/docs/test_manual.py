@@ -34,7 +34,7 @@ def run_in(folder, code):
     return Child(work).wait()
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_code_runs(tmp_path, page):
     assert run_in(tmp_path, code_of(page)) == 0
 
