@@ -1,5 +1,6 @@
 """One swarm, through all that happens to its peers."""
 
+import contextlib
 import math
 import os
 import signal
@@ -48,13 +49,19 @@ def test_peers_are_killed_go_bad_stop_and_come_back(peers, tmp_path):
     assert len({start["peer"] for start in peers.events("c", "swarm")}) == 1
     assert peers.events("c", "resume")[0]["level"] == 3
 
+    def recoveries():
+        return len(peers.events("b", "rollback") + peers.events("b", "catch_up"))
+
     # One goes bad in each way, and is back in step with the same weights each time.
     peers.order("b", "gradient")
     assert "the gradient of" in peers.until(lambda: peers.events("b", "skip"))[0]["reason"]
     peers.together("a", "b", "c")
     for count, fault in enumerate(["weights", "moments"]):
-        peers.order("b", fault)
-        peers.until(lambda: peers.events("b", "rollback")[count:])  # noqa: B023
+        while not peers.events("b", "rollback")[count:]:
+            # Catching up may happen to replace the bad moments before they are noticed.
+            before = recoveries()
+            peers.order("b", fault)
+            peers.until(lambda: recoveries() > before)  # noqa: B023
         peers.together("a", "b", "c")
         peers.until(lambda: peers.log("b")[-1].get("swarm/drift", 1) < 1e-3)
     for name in "ac":
@@ -70,7 +77,8 @@ def test_peers_are_killed_go_bad_stop_and_come_back(peers, tmp_path):
     assert behind >= peers.step("a")
     peers.until(lambda: peers.step("b") > behind + 3)
     for process in [b, *running(family(b))]:
-        os.kill(process.pid, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, signal.SIGTERM)
     assert b.wait() == 128 + signal.SIGTERM
     peers.until(lambda: not running(helpers))
     newest = surefoot.status(tmp_path / "b")

@@ -92,15 +92,23 @@ def test_a_peer_stops_if_it_keeps_going_bad_or_has_no_backup(peers, tmp_path):
     assert [event["to"] for event in peers.events("a", "rollback")] == [5] * 5
 
 
-def test_a_peer_that_loses_its_daemon_stops_and_says_so(peers, tmp_path):
-    swarm = ("strategy=swarm", "strategy.min_peers=2")
-    peer = peers.command("train", "lm", "--out", tmp_path / "a", *TINY, *swarm)
-    peers.address("a")
+def test_a_peer_that_loses_its_daemon_stops_and_so_does_its_client(peers, tmp_path):
+    def train(name, *words):
+        swarm = ("strategy=swarm", "strategy.min_peers=3", "strategy.matchmaking=2", *words)
+        return peers.command("train", "lm", "--out", tmp_path / name, *TINY, *swarm)
+
+    peer = train("a")
+    joining = (f"strategy.peers={peers.address('a')}", "strategy.client_mode=true")
+    client = train("client", *joining, "strategy.timeout=5")
+    peers.until(lambda: peers.events("client", "swarm"))
     helpers = family(peer)
     next(helper for helper in helpers if "p2pd" in helper.name()).kill()
     ended = peer.end()
     assert ended.status == 1
     assert "surefoot: One of this peer's helper processes ended" in ended.err
+    ended = client.end()
+    assert ended.status == 1
+    assert "a peer in client mode cannot train alone" in ended.err
     peers.until(lambda: not running(helpers))
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support.swarms import distance
 from support.training import cross_entropy, logged, seeded, trainer
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import surefoot
 
@@ -58,6 +58,21 @@ def test_a_swarm_of_one_trains_as_one_process_does(peers, tmp_path):
         assert dict(logged(tmp_path / "swarm", key)) == pytest.approx(expected, rel=1e-4)
     losses = dict(logged(tmp_path / "swarm"))
     assert losses[12] < 0.7 * losses[1]
+
+
+def test_a_peer_takes_loaders_token_budgets_and_half_precision(peers, tmp_path):
+    def fit(name, data, batch_size, precision="fp32", **loading):
+        options = {"strategy": "swarm", "batch_size": batch_size, "precision": precision}
+        trainer(tmp_path / name, cross_entropy, plain, **options).fit(data, steps=3, **loading)
+
+    def each():
+        data = samples(24, 0)
+        fit("loader", DataLoader(data, batch_size=6, num_workers=1), None, "fp16")
+        fit("tokens", data, 8, lengths=[5] * 24, max_tokens=20)
+
+    assert peers.fork(each).wait() == 0
+    assert logged(tmp_path / "loader", "swarm/samples") == [(1, 6), (2, 6), (3, 6)]
+    assert logged(tmp_path / "tokens", "swarm/samples") == [(1, 8), (2, 8), (3, 8)]
 
 
 def test_two_peers_step_by_the_weighted_mean_and_mend_their_drift(peers, tmp_path):

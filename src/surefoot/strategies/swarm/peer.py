@@ -151,7 +151,7 @@ class Peer(hivemind.Optimizer):
     def average_weights(self, peers: int) -> None:
         """Meet the peers of the last round again, for their weights and buffers."""
         replica, averager = self._replica, self.state_averager
-        groups = [replica.parameters, replica.buffers()]
+        groups: list[Sequence[Tensor]] = [replica.parameters, replica.buffers()]
         with averager.get_tensors() as flats, torch.no_grad():
             for flat, group in zip(flats, groups, strict=False):
                 for tensor, place in pieces(flat, group):

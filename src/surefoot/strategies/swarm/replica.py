@@ -3,7 +3,7 @@
 import json
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class Unusable(Exception):
 
 class Replica:
     def __init__(
-        self, entries: Mapping[str, Any], trained: Sequence[nn.Parameter], exempt: Sequence[str]
+        self, entries: Mapping[str, Any], trained: Sequence[nn.Parameter], exempt: Collection[str]
     ) -> None:
         """`exempt` names tensors that were not finite at step 0, such as a mask of -inf."""
         self.state = State(entries)

@@ -1,5 +1,6 @@
 """Who is in the swarm, and how far each has got."""
 
+import asyncio
 import contextlib
 import math
 import time
@@ -90,6 +91,12 @@ class Tracker(ProgressTracker):
     def _in_a_while(self) -> float:
         return time.monotonic() + self._node.options.timeout
 
+    async def _fetch_until_shutdown(self) -> None:
+        try:
+            await self._progress_fetcher()
+        finally:
+            self.shutdown_triggered.set()  # a thread of the loop waits for this
+
     def _see(self, records: dict[Any, Any]) -> None:
         seen = []
         for owner, record in records.items():
@@ -110,12 +117,10 @@ class Tracker(ProgressTracker):
 
     def report_local_progress(self, *args: Any, **kwargs: Any) -> None:
         super().report_local_progress(*args, **kwargs)
+        # Not by hivemind's reporter, which hides a peer until it is in step. The others would
+        # never wait for it, and a quick swarm is always further on by then.
         record, lifetime = self.local_progress.dict(), self._node.options.silence
         self._node.post(self.training_progress_key, record, lifetime, standing=True)
-
-    async def _progress_reporter(self) -> None:
-        """The node reports instead. hivemind's reporter hides a peer until it is in step, so the
-        others never wait for it, and a quick swarm is always further on by then."""
 
     def _parse_swarm_progress_data(self, metadata: Any) -> Any:
         self._see(signed(metadata))
@@ -124,8 +129,9 @@ class Tracker(ProgressTracker):
         return super()._parse_swarm_progress_data(sound)
 
     def run(self) -> None:
+        # hivemind's own leaves tasks pending, of which Python complains at exit.
         with contextlib.suppress(HelperLost):  # which the node reports
-            super().run()
+            asyncio.run(self._fetch_until_shutdown())
         self.shutdown_complete.set()
 
     def shutdown(self, timeout: float | None = None) -> None:
