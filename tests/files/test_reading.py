@@ -105,6 +105,8 @@ def test_shards_are_joined_and_a_missing_valid_is_cut_from_train(tmp_path):
     ("names", "message"),
     [
         (["train.csv", "train.tsv"], "could each be the train"),
+        (["fold1_train.csv", "fold2_train.csv"], "could each be the train"),
+        (["train_v1.csv", "train_v2.csv"], "could each be the train"),
         (["a.csv", "b.csv"], "could each be the train"),
         (["test.csv"], "no train file"),
         (["notes.pdf"], "no data file"),
@@ -201,3 +203,9 @@ def test_memory_grows_no_faster_than_the_file(tmp_path):
     small, large = (write(tmp_path / f"{n}.csv", table(n)) for n in (1000, 4000))
     peaks = [peak_bytes(lambda p=path: files.read_rows(p, COLUMNS)) for path in (small, large)]
     assert peaks[1] < 5 * peaks[0]
+
+
+def test_a_smi_file_with_no_header_takes_a_column_by_position(tmp_path):
+    columns = [Column("smiles", override=2), Column("name", required=False)]
+    rows = files.read_rows(write(tmp_path / "a.smi", "ethanol CCO 46.07\n"), columns)
+    assert rows[0].values == {"smiles": "CCO", "name": "ethanol"}

@@ -325,3 +325,14 @@ def test_damage_is_not_passed_over_in_silence_under_deepspeed(data, tmp_path):
 
 def size_of(file):
     return file.stat().st_size
+
+
+def test_predict_reads_the_trained_column_and_repeats_are_named(tmp_path):
+    mutants = list(peptides(10, 0)) * 3
+    rows = [f"MKV,{mutant},{i % 2}\n" for i, mutant in enumerate(mutants)]
+    data, out = tmp_path / "scan.csv", tmp_path / "run"
+    data.write_text("sequence,mutant,label\n" + "".join(rows))
+    words = (*SCRATCH, "steps=1", "sequence_column=mutant")
+    trained = command("train", "protein", "--data", data, "--out", out, *words).ok()
+    assert "of 6 held-out sequences are also trained on" in trained.err
+    assert [row["sequence"] for row in command("predict", out, "--data", data).rows()] == mutants

@@ -143,10 +143,15 @@ def _device(name: str) -> torch.device:
 
 
 def known_by(column: Column, trained_on: str | int | None) -> Column:
-    """`column`, also found by the name that it had in training. New input need not use it."""
-    if trained_on is None or str(trained_on).isdecimal():
+    """`column`, found first by the name that it had in training. New input need not use it."""
+    if trained_on is None or column.override is not None:
         return column
-    return replace(column, names=(str(trained_on), *column.names))
+    if str(trained_on).isdecimal():
+        choice = f"{column.option}={trained_on}"
+        log.warning("Training had %s. Give that again if this file has the same columns.", choice)
+        return column
+    # Ahead of the role: beside `mutant`, a column named `sequence` holds something else.
+    return replace(column, names=(str(trained_on), column.role, *column.names))
 
 
 def start_from(model: torch.nn.Module, source: str, setting: str) -> None:

@@ -21,7 +21,7 @@ _BOOKKEEPING = re.compile(
 class Column:
     """A column that a recipe wants.
 
-    role: its key in each row, and the name preferred in a header.
+    role: its key in each row, and the name preferred in a header, unless `names` ranks it.
     names: other usual names. Case, padding and punctuation make no difference.
     kind: "text" and "label" give a str (a label such as `1.0` becomes `1`), "number" a float.
     required: if false, the value is None where the file or the row has none.
@@ -41,7 +41,8 @@ class Column:
         """The plain forms of the names that mark this column, the preferred one first."""
         if self.override is not None and self.position is None:
             return (plain(str(self.override)),)
-        return tuple(dict.fromkeys(map(plain, (self.role, *self.names))))
+        names = self.names if self.role in self.names else (self.role, *self.names)
+        return tuple(dict.fromkeys(map(plain, names)))
 
     @property
     def position(self) -> int | None:

@@ -24,6 +24,8 @@ _SPLITS = {
     **dict.fromkeys(["test", "testing", "tst"], "test"),
     "eval": "eval",
 }
+# Numbers that mark folds or versions, not shards. Joined, folds would train on every test row.
+_NUMBERS = re.compile(r"((?:fold|(?<![a-z])(?:cv|split|seed|rep|version|v))[-_ ]?\d+)|\d+", re.I)
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_(info|infos|dict))(\..*)?")
 
 
@@ -69,7 +71,7 @@ def split_paths(folder: str | Path, suffixes: Collection[str] = FORMATS) -> dict
 
 def one_set(paths: list[Path], split: str) -> list[Path]:
     """`paths`, if they are one file or the numbered shards of one."""
-    if len({re.sub(r"\d+", "0", path.name) for path in paths}) > 1:
+    if len({_NUMBERS.sub(r"\1#", path.name) for path in paths}) > 1:
         raise SurefootError(
             f"{paths[0].parent}: {listed([path.name for path in paths])} could each be the {split} "
             "data. Give one file, or a folder with one file each named train, valid and test."

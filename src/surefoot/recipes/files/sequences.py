@@ -69,8 +69,9 @@ def smi_rows(path: Path, text: str, columns: Sequence[Column]) -> Iterator[Row]:
     """Lines of a SMILES and perhaps a name, or the columns that a header on top names."""
     main = main_column(columns)
     named = [c.role for c in columns if c is not main and {"name", "id"} & set(c.known_as)]
-    positions = {main.role: 0} | dict.fromkeys(named[:1], 1)
-    width, first = 2, True
+    place = max(main.position or 0, 0)
+    positions = {main.role: place} | dict.fromkeys(named[:1], 0 if place else 1)
+    width, first = place + 2, True
     for line, content in lines(text):
         fields = re.split(r"[\s,;]+", content.lstrip("# ")) if first else []
         if any(plain(field) in main.known_as for field in fields) and not content.startswith("# "):

@@ -25,6 +25,17 @@ class Splits:
         return self.train + self.valid + self.test
 
 
+def report_repeats(splits: Splits, key: str, noun: str) -> None:
+    """Warn of held-out rows whose value for `key` is also that of a training row."""
+    seen = {row[key] for row in splits.train}
+    held_out = splits.valid + splits.test
+    if repeats := [row for row in held_out if row[key] in seen]:
+        log.warning(
+            f"{len(repeats):,} of {len(held_out):,} held-out {noun} are also trained on, "
+            f"which flatters the scores. The first is at {repeats[0].where}."
+        )
+
+
 def make_splits(
     given: Mapping[str, list[Row]],
     *,

@@ -1,18 +1,19 @@
 """Pre-train the encoder-decoder, and score its best checkpoint on the test split."""
 
-import json
 import logging
 import math
 from functools import partial
 
 import surefoot
 from surefoot.recipes import files
+from surefoot.recipes.files.splits import report_repeats
 from surefoot.recipes.job import Job, Outcome
 from surefoot.recipes.molecule import losses, reading
 from surefoot.recipes.molecule.data import Molecules, collate, report_what_is_cut
 from surefoot.recipes.molecule.model import EncoderDecoder
 from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import Vocabulary
+from surefoot.recipes.pretrained import strict_json
 
 logger = logging.getLogger("surefoot")
 
@@ -38,7 +39,7 @@ def train(job: Job[Settings]) -> Outcome:
     )
     vocabulary = Vocabulary.of(row["molecule"] for row in splits.train)
     report_what_is_cut(splits.rows, vocabulary, settings.max_tokens, where=str(path))
-    _report_repeats(splits)
+    report_repeats(splits, "molecule", "molecules")
     molecules = Molecules(splits.train, vocabulary, settings, training=True)
     valid = Molecules(splits.valid, vocabulary, settings, training=False)
     test = Molecules(splits.test, vocabulary, settings, training=False)
@@ -63,7 +64,7 @@ def train(job: Job[Settings]) -> Outcome:
         for split, data in (("valid", valid), ("test", test))
     }
     lines = [_summary(split, scores) for split, scores in results.items()]
-    return Outcome("\n".join(lines), files={"results.json": json.dumps(results, indent=2)})
+    return Outcome("\n".join(lines), files={"results.json": strict_json(results)})
 
 
 def phases(settings: Settings, epoch_steps: int) -> list[surefoot.Phase]:
@@ -100,16 +101,6 @@ def phases(settings: Settings, epoch_steps: int) -> list[surefoot.Phase]:
             eval_mode=lambda model: [model.encoder],
         ),
     ]
-
-
-def _report_repeats(splits: files.Splits) -> None:
-    seen = {row["molecule"] for row in splits.train}
-    held_out = splits.valid + splits.test
-    if repeats := [row for row in held_out if row["molecule"] in seen]:
-        logger.warning(
-            f"{len(repeats):,} of {len(held_out):,} held-out molecules are also trained on, "
-            f"which flatters the scores. The first is at {repeats[0].where}."
-        )
 
 
 def _summary(split: str, scores: dict[str, float]) -> str:

@@ -8,6 +8,7 @@ import torch
 
 import surefoot
 from surefoot.errors import SurefootError
+from surefoot.recipes.files.splits import report_repeats
 from surefoot.recipes.job import Job, Outcome
 from surefoot.recipes.pretrained import start_from, strict_json
 from surefoot.recipes.protein import data, tasks
@@ -28,6 +29,7 @@ def train(job: Job[Settings]) -> Outcome:
     splits, classes = data.read(path, settings, vocabulary)
     task = tasks.task_of(splits, classes)
     _check_metric_names(settings, task)
+    report_repeats(splits, "residues", "sequences")
 
     samples = {}
     for split in ("train", "valid", "test"):

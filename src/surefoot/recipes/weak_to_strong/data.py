@@ -8,6 +8,7 @@ import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
+from surefoot.recipes.files.splits import report_repeats
 from surefoot.recipes.weak_to_strong.settings import Settings
 
 _TEXT = ("sentence", "review", "content", "txt", "document", "comment", "tweet", "input", "body")
@@ -55,6 +56,7 @@ def read(path: Path, settings: Settings) -> Data:
             f"The confidence loss is defined for two classes, and the data has {len(classes)}. "
             "Use losses=cross-entropy,product."
         )
+    report_repeats(splits, "text", "texts")
     train = splits.train
     if len(train) < 2:
         raise SurefootError("One training row cannot be shared between two models. Add rows.")
