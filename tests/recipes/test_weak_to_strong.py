@@ -321,3 +321,8 @@ def test_each_epoch_has_its_own_order(line, spy, tmp_path):
     seen = [text for batch in calls() if batch for text in batch]
     first, second = seen[:32], seen[32:64]
     assert first != second and sorted(first) == sorted(second)
+
+
+def test_each_stage_has_its_own_tracker_file(run, line, tmp_path):
+    command(*line(run, f"trackers=[{{name: csv, path: {tmp_path / 'log.csv'}}}]")).ok()
+    assert {each.stem for each in tmp_path.glob("*.csv")} == {f"log-{name}" for name in STAGES}

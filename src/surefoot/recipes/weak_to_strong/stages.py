@@ -1,6 +1,7 @@
 """The runs that make up the experiment, and the settings on which each depends."""
 
 import json
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +37,18 @@ class Stage:
         if self.loss == "confidence":
             config |= {f"confidence.{key}": value for key, value in settings.confidence}
         return config | {"loss": self.loss}
+
+    def tracker(self, given: dict[str, Any], out: str) -> dict[str, Any]:
+        """A tracker's options for this stage, which must not take another's file or name."""
+        own = dict(given)
+        if isinstance(path := given.get("path"), str) and path:
+            stem, suffix = os.path.splitext(path)
+            is_file = given["name"] == "csv"
+            own["path"] = f"{stem}-{self.name}{suffix}" if is_file else f"{path}/{self.name}"
+        if given["name"] in ("mlflow", "wandb"):
+            experiment = given.get("run_name") or os.path.basename(out.rstrip("/"))
+            own["run_name"] = f"{experiment}/{self.name}"
+        return own
 
 
 def plan(settings: Settings) -> list[Stage]:

@@ -121,6 +121,7 @@ class Learner:
             config=config,
             extra=extra,
             fresh=stale,
+            trackers=[stage.tracker(each, job.out) for each in job.settings.trackers],
             optimizer={**(own.optimizer or {}), "lr": own.lr},
             eval_batch_size=own.eval_batch_size,
             dropout=job.settings.dropout,
