@@ -29,8 +29,7 @@ class Options(Section):
 
 
 @torch.no_grad()
-def predict(folder: str, data: Path, options: Options | None = None) -> Iterator[dict[str, Any]]:
-    options = options or Options()
+def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any]]:
     settings, _ = trained(folder, Settings)
     texts = _texts(data, settings)
     if settings.objective == "masked" and not any(writing.GAP in text for text in texts):

@@ -1,6 +1,6 @@
 """Settings of the speech recipe."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -58,6 +58,13 @@ class Settings(CommonSettings):
     """The peak learning rate. With a pretrained model the default is 5e-5."""
     scheduler: Named | None = Field(default={"name": "cosine", "warmup": "5%"})
     clip_norm: PositiveFloat | None = 5.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gentler_when_pretrained(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("model"):
+            return {"lr": PRETRAINED_LR, **given}
+        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

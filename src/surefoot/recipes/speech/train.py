@@ -1,6 +1,5 @@
 """Train a CTC recogniser, and score its best checkpoint on the test split."""
 
-import json
 import logging
 from typing import Any
 
@@ -8,11 +7,12 @@ from torch import nn
 
 import surefoot
 from surefoot.recipes.job import Job, Outcome
+from surefoot.recipes.pretrained import strict_json
 from surefoot.recipes.speech.conformer import FromScratch
 from surefoot.recipes.speech.data import Family, Recordings, collate
 from surefoot.recipes.speech.lists import Utterance, read_corpus
 from surefoot.recipes.speech.model import Recogniser
-from surefoot.recipes.speech.settings import PRETRAINED_LR, Settings
+from surefoot.recipes.speech.settings import Settings
 from surefoot.recipes.speech.text import Alphabet, frames_needed
 from surefoot.recipes.speech.wav2vec2 import FineTuned
 
@@ -46,8 +46,6 @@ def train(job: Job[Settings]) -> Outcome:
         best="min:cer",
         eval_batch_size=settings.eval_batch_size or family.eval_batch_size,
     )
-    if settings.model and "lr" not in settings.model_fields_set:
-        options["optimizer"]["lr"] = PRETRAINED_LR
     milliseconds = [max(1, round(1000 * each.clip.seconds)) for each in utterances]
     budget = _batch_milliseconds(settings, milliseconds)
     if budget:
@@ -74,7 +72,7 @@ def train(job: Job[Settings]) -> Outcome:
         f"({scores['utterances']:,} utterances, best checkpoint)"
         for split, scores in results.items()
     ]
-    return Outcome("\n".join(lines), files={"results.json": json.dumps(results, indent=2)})
+    return Outcome("\n".join(lines), files={"results.json": strict_json(results)})
 
 
 def _family(settings: Settings, utterances: list[Utterance]) -> Family:
