@@ -52,7 +52,8 @@ def data(tmp_path_factory):
 
 
 def train(data, out, *words):
-    return surefoot("train", "speech", "--data", data, "--out", out, *TINY, *words)
+    size = () if any(str(word).startswith("model=") for word in words) else TINY
+    return surefoot("train", "speech", "--data", data, "--out", out, *size, *words)
 
 
 def logged(out, key):
@@ -247,3 +248,4 @@ def test_fine_tuning_wav2vec2(data, tmp_path, kind, letters, norm, keeps_head):
 def test_another_kind_of_model_is_refused(data, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
     assert "not a plain wav2vec2" in train(data, tmp_path / "run", f"model={tmp_path}").refused()
+    assert "width is fixed" in train(data, tmp_path / "run", "model=any", "width=8").refused()

@@ -24,7 +24,7 @@ def _with_name(value: object) -> object:
     return {"name": value} if isinstance(value, str) else value
 
 
-def _as_list(value: object) -> object:
+def as_list(value: object) -> object:
     return [value] if isinstance(value, str | dict) else value
 
 
@@ -114,7 +114,7 @@ class CommonSettings(Section):
     """Run the model through torch.compile."""
     workers: NonNegativeInt = 0
     """Processes that load data."""
-    trackers: Annotated[tuple[Named, ...], BeforeValidator(_as_list)] = ()
+    trackers: Annotated[tuple[Named, ...], BeforeValidator(as_list)] = ()
     """Also log to these, such as trackers=tensorboard,csv."""
     progress: bool = True
     """Show progress while training."""
@@ -147,3 +147,24 @@ class CommonSettings(Section):
             # A run is extended by giving its schedule a new total.
             config["scheduler"].pop("total", None)
         return config
+
+
+class ScratchOrPretrained(CommonSettings):
+    """For a recipe that trains its own model, or fine-tunes the one that `model` names."""
+
+    FROM_SCRATCH: ClassVar[tuple[str, ...]] = ()
+    """The settings that a pretrained model has no use for."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gentler_when_pretrained(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("model"):
+            return {"lr": 5e-5, **given}
+        return given
+
+    @model_validator(mode="after")
+    def _refuse_unused(self) -> Self:
+        for name in self.FROM_SCRATCH if (model := getattr(self, "model", None)) else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(f"{name} is fixed by model={model}. Drop one of the two.")
+        return self

@@ -1,17 +1,16 @@
 """Settings of the lm recipe."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from surefoot.recipes.settings import CommonSettings, Named
-
-PRETRAINED_LR = 5e-5
-_FROM_SCRATCH = ("width", "layers", "heads", "embedding_width", "dropout")
+from surefoot.recipes.settings import CommonSettings, Named, ScratchOrPretrained
 
 
-class Settings(CommonSettings):
+class Settings(ScratchOrPretrained):
     """A causal or masked language model."""
+
+    FROM_SCRATCH = ("width", "layers", "heads", "embedding_width", "dropout")
 
     MAY_CHANGE: ClassVar[frozenset[str]] = CommonSettings.MAY_CHANGE | {"prompt", "sample_tokens"}
 
@@ -51,18 +50,8 @@ class Settings(CommonSettings):
     clip_norm: PositiveFloat | None = 1.0
     eval_every: PositiveInt | Literal["epoch"] = 100
 
-    @model_validator(mode="before")
-    @classmethod
-    def _gentler_when_pretrained(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("model"):
-            return {"lr": PRETRAINED_LR, **given}
-        return given
-
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for name in _FROM_SCRATCH if self.model else ():
-            if getattr(self, name) != type(self).model_fields[name].default:
-                raise ValueError(f"{name} is fixed by model={self.model}. Drop one of the two.")
         # Rotary positions turn each head's numbers in pairs.
         if self.width % (2 * self.heads):
             raise ValueError(f"width={self.width} must be a multiple of twice heads={self.heads}.")

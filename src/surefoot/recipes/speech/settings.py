@@ -1,12 +1,10 @@
 """Settings of the speech recipe."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from surefoot.recipes.settings import CommonSettings, Named, Section
-
-PRETRAINED_LR = 5e-5
+from surefoot.recipes.settings import Named, ScratchOrPretrained, Section
 
 
 class Augment(Section):
@@ -22,8 +20,10 @@ class Augment(Section):
     """The longest stretch, as a share of the recording."""
 
 
-class Settings(CommonSettings):
+class Settings(ScratchOrPretrained):
     """Speech recognition with CTC."""
+
+    FROM_SCRATCH = ("width", "layers", "heads", "dropout", "mel_bins", "sample_rate", "augment")
 
     source_column: str | int | None = None
     """The column of audio paths, by name or by position from 1."""
@@ -58,13 +58,6 @@ class Settings(CommonSettings):
     """The peak learning rate. With a pretrained model the default is 5e-5."""
     scheduler: Named | None = Field(default={"name": "cosine", "warmup": "5%"})
     clip_norm: PositiveFloat | None = 5.0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _gentler_when_pretrained(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("model"):
-            return {"lr": PRETRAINED_LR, **given}
-        return given
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -4,15 +4,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
-from surefoot.recipes.settings import CommonSettings, Named, Section
+from surefoot.recipes.settings import CommonSettings, Named, Section, as_list
 from surefoot.recipes.weak_to_strong.presets import preset
 
 LossName = Literal["cross-entropy", "product", "confidence"]
 Role = Literal["weak", "strong"]
-
-
-def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 class Model(Section):
@@ -54,7 +50,7 @@ class Settings(CommonSettings):
 
     weak: Model = Model(model="google/bert_uncased_L-2_H-128_A-2")
     strong: Model = Model(model="intfloat/e5-small-v2")
-    losses: Annotated[tuple[LossName, ...], BeforeValidator(_as_list)] = ("cross-entropy",)
+    losses: Annotated[tuple[LossName, ...], BeforeValidator(as_list)] = ("cross-entropy",)
     """A student is trained with each: cross-entropy, product, confidence."""
     confidence: Confidence = Confidence()
     linear_probe: bool = False
