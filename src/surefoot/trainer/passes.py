@@ -67,7 +67,7 @@ class Passes:
         self.seed = 0
         self.seconds: dict[str, float] = {"forward": 0.0, "backward": 0.0}
         self._wrapped, self._strategy, self._device = wrapped, strategy, device
-        self._autocast = AUTOCAST[precision]
+        self._model, self._autocast = model, AUTOCAST[precision]
         self._checkpointing = checkpointing
         self._backup, self._recompute_backup = BufferBackup(model), BufferBackup(model)
 
@@ -168,6 +168,10 @@ class Passes:
         loss = self._whole_loss(objective, batch, info, outputs, result)
         if loss.value.requires_grad:
             (loss.value * scale).backward()
+            if self._strategy.group.rank > 0:
+                # Every process now has the whole gradient of a parameter that the loss itself
+                # reads, such as a learned temperature. The sum must count it once.
+                self._model.zero_grad()
         for part in batch.micro_batches:
             with self._strategy.micro_batch(part, part is batch.micro_batches[-1]):
                 if not part.samples:
