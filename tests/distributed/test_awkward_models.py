@@ -266,3 +266,39 @@ def test_processes_that_build_different_models_are_told(tmp_path):
 
     for result in run_cases(2, tmp_path, {"case": differing})["case"]:
         assert "rank 0 has nothing where rank 1 has rare.weight" in result["message"]
+
+
+def test_a_parameter_in_a_batch_loss_itself_counts_once(tmp_path):
+    def contrast(name, **options):
+        torch.manual_seed(0)
+        net = with_scalar()
+        whole = surefoot.BatchLoss(
+            lambda model, batch: (model(batch[0]).mean(1), batch[1][:, 0]),
+            lambda logits, labels: nn.functional.cross_entropy(logits / net.temperature, labels),
+        )
+        options |= {"model": net, "loss_fn": whole, "optimizer": "sgd", "micro_batch_size": 4}
+        train(tmp_path / name, steps=4, **options)
+
+    engines = {"ddp": {}, "fsdp": {"strategy": "fsdp"}, "elastic": {"elastic_bits": True}}
+    on_ranks(3, tmp_path, lambda rank: [contrast(name, **each) for name, each in engines.items()])
+    on_ranks(1, tmp_path, lambda rank: contrast("alone", elastic_bits=True))
+    for name in engines:
+        assert_same_state(tmp_path / name, tmp_path / "alone", within=1e-5 * (name != "elastic"))
+
+
+def test_a_saved_buffer_that_grows_on_one_process_is_refused(tmp_path):
+    def build():
+        net = Net()
+        net.register_buffer("cache", torch.ones(4))
+        return net
+
+    def growing(grower, model, batch):
+        model.cache = torch.ones(8 if join().rank == grower else 4)
+        return by_tokens(model, batch)
+
+    cases = {
+        name: partial(train, tmp_path / name, strategy=name, model=build, loss_fn=loss_fn)
+        for name, loss_fn in (("ddp", partial(growing, 1)), ("fsdp", partial(growing, 0)))
+    }
+    for ranks in run_cases(2, tmp_path, cases).values():
+        assert all("buffer cache now has different shapes" in each["message"] for each in ranks)

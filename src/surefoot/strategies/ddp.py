@@ -12,7 +12,7 @@ from surefoot.run.options import positive
 from surefoot.strategies.base import Job, Learner, Strategy
 from surefoot.strategies.flat import BUCKET_BYTES
 from surefoot.strategies.reducer import Reducer
-from surefoot.strategies.replicas import SavedBuffers, replicate, share
+from surefoot.strategies.replicas import SavedBuffers, replicate
 
 
 class DDP(Strategy):
@@ -68,12 +68,13 @@ class DDP(Strategy):
     def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
         if self._reducer is None:
             return None
-        self._reducer.flush()
-        # Checkpoints hold the first process's buffers, so after each step everyone must.
-        finish_sharing = share(self._buffers(), self._job.device)
-        notes = self._reducer.finish(note)
-        finish_sharing()
-        return notes
+
+        def mine() -> list[Any]:
+            return [self._buffers.layout(), note()]
+
+        everyone = self._reducer.finish(mine) or self.group.exchange(mine())
+        self._buffers.level([layout for layout, _ in everyone], self.group, self._job.device)
+        return [each for _, each in everyone]
 
     def close(self) -> None:
         for reducer in self._reducers.values():

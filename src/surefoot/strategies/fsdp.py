@@ -15,7 +15,7 @@ from surefoot.group import Group, join
 from surefoot.run.session import Session
 from surefoot.strategies.base import Job, Learner, Strategy, total_norm
 from surefoot.strategies.reducer import Reducer
-from surefoot.strategies.replicas import SavedBuffers, replicate, share
+from surefoot.strategies.replicas import SavedBuffers, replicate
 from surefoot.strategies.sharded import Sharded
 
 
@@ -99,19 +99,19 @@ class FSDP(Strategy):
     def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
         if self._sharded is None:
             return None
-        share(self._buffers(), self._job.device)()
         if self._scalars:  # FSDP cannot shard these, so every process has them
             Reducer(self._scalars, (), self.group, math.inf).finish(list)
             for grad in (p.grad for p in self._scalars if p.grad is not None):
                 grad /= self.group.size
         used = self._sharded.used
         mine = "".join("01"[parameter in used] for parameter in self._parameters)
-        everyone = self.group.exchange([mine, note()])
+        everyone = self.group.exchange([mine, self._buffers.layout(), note()])
+        self._buffers.level([layout for _, layout, _ in everyone], self.group, self._job.device)
         for index, parameter in enumerate(self._parameters):
             # Zeros would still move it, through weight decay and momentum.
-            if parameter.ndim and not any(flags[index] == "1" for flags, _ in everyone):
+            if parameter.ndim and not any(flags[index] == "1" for flags, _, _ in everyone):
                 parameter.grad = None
-        return [each for _, each in everyone]
+        return [each for _, _, each in everyone]
 
     def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor:
         if self._sharded is None:

@@ -1,6 +1,6 @@
 """Keeping every process's copy of a model equal to the first's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain, zip_longest
 
 import torch
@@ -28,7 +28,8 @@ def replicate(model: nn.Module, group: Group, device: torch.device) -> None:
             )
     if device.type == "mps":
         raise SurefootError('Several processes cannot train on MPS. Pass device="cpu".')
-    shapes = [f"{name} {list(p.shape)} {p.dtype}" for name, p in model.named_parameters()]
+    named = chain(model.named_parameters(), SavedBuffers(model).named().items())
+    shapes = [f"{name} {list(tensor.shape)} {tensor.dtype}" for name, tensor in named]
     first = group.broadcast(shapes)
 
     def compare() -> None:
@@ -41,7 +42,7 @@ def replicate(model: nn.Module, group: Group, device: torch.device) -> None:
 
     group.each(compare)
     for members in partition(chain(model.parameters(), SavedBuffers(model)()), BUCKET_BYTES):
-        share(members, device)()
+        share(members, device)
 
 
 class SavedBuffers:
@@ -64,28 +65,38 @@ class SavedBuffers:
     def __call__(self) -> list[Tensor]:
         return list(self.named().values()) if self._slots else []
 
+    def layout(self) -> int:
+        """A digest of their shapes, to send with something else."""
+        return hash(tuple(buffer.shape for buffer in self())) & 0xFFFFFFFF
 
-def share(tensors: Sequence[Tensor], device: torch.device) -> Callable[[], None]:
-    """Start to broadcast the first process's values. Call the result to finish."""
+    def level(self, layouts: Sequence[int], group: Group, device: torch.device) -> None:
+        """Take the first process's values, which checkpoints hold. `layouts` are everyone's."""
+        if len(set(layouts)) > 1:  # gloo would fill a larger buffer only in part, and say nothing
+            found = group.gather({key: buffer.shape for key, buffer in self.named().items()})
+            name = next(k for k, _, _ in self._slots if len({each.get(k) for each in found}) > 1)
+            raise SurefootError(
+                f"The buffer {name} now has different shapes on different processes, and a "
+                "checkpoint holds one. If it is a cache, register it with persistent=False."
+            )
+        share(self(), device)
+
+
+def share(tensors: Sequence[Tensor], device: torch.device) -> None:
+    """Broadcast the first process's values."""
     # Widest first, so that each starts at a multiple of its element's size. Through .data, so
     # that autograd sees no change; an expanded view is constant, and cannot be written to.
     tensors = sorted((t.data for t in tensors if _writable(t)), key=lambda t: -t.element_size())
     sizes = [tensor.nbytes for tensor in tensors]
     if not tensors:
-        return lambda: None
+        return
     if dist.get_rank() == 0:
         data = torch.cat([t.reshape(-1).view(torch.uint8).to(device) for t in tensors])
     else:
         data = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-    work = dist.broadcast(data, src=0, async_op=True)
-
-    def finish() -> None:
-        work.wait()
-        if dist.get_rank() > 0:
-            for tensor, part in zip(tensors, data.split(sizes), strict=True):
-                tensor.copy_(part.view(tensor.dtype).view(tensor.shape))
-
-    return finish
+    dist.broadcast(data, src=0)
+    if dist.get_rank() > 0:
+        for tensor, part in zip(tensors, data.split(sizes), strict=True):
+            tensor.copy_(part.view(tensor.dtype).view(tensor.shape))
 
 
 def _writable(tensor: Tensor) -> bool:

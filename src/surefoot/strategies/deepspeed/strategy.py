@@ -22,7 +22,7 @@ from surefoot.strategies.deepspeed.entries import Moments, Weights
 from surefoot.strategies.deepspeed.hosting import import_deepspeed
 from surefoot.strategies.deepspeed.lockstep import Calls, Uses
 from surefoot.strategies.deepspeed.zero import Zero
-from surefoot.strategies.replicas import SavedBuffers, replicate, share
+from surefoot.strategies.replicas import SavedBuffers, replicate
 
 
 class DeepSpeed(Strategy):
@@ -152,14 +152,13 @@ class DeepSpeed(Strategy):
 
     def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
         zero = self._running()
-        everyone = self.group.exchange([self._uses.summary(), note()])
+        everyone = self.group.exchange([self._uses.summary(), self._buffers.layout(), note()])
         # Otherwise stage 1 adds gradients up after the last pass, in an order of its own.
         ordered = zero.stage > 1 or zero.engine.zero_overlap_comm()
-        self._uses.compare([summary for summary, _ in everyone], ordered=ordered)
+        self._uses.compare([summary for summary, _, _ in everyone], ordered=ordered)
         if self.group.size > 1:
-            # Checkpoints hold the first process's buffers, so after each step everyone must.
-            share(self._buffers(), self._job.device)()
-        return [each for _, each in everyone]
+            self._buffers.level([layout for _, layout, _ in everyone], self.group, self._job.device)
+        return [each for _, _, each in everyone]
 
     def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor:
         parts = [
