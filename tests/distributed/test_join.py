@@ -40,7 +40,8 @@ def test_a_users_own_group_on_a_store_that_outlives_restarts_is_warned_of(tmp_pa
     assert job.output().count("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") == 1
 
 
-def test_a_job_on_loopback_listens_nowhere_else(tmp_path):
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+def test_a_job_on_loopback_listens_nowhere_else(tmp_path, host):
     def work(rank):
         del os.environ["GLOO_SOCKET_IFNAME"]
         before = set(psutil.Process().net_connections())
@@ -49,7 +50,7 @@ def test_a_job_on_loopback_listens_nowhere_else(tmp_path):
         join().any(False)
         return list({each.laddr.ip for each in opened if each.status == psutil.CONN_LISTEN})
 
-    assert on_ranks(2, tmp_path, work) == [["127.0.0.1"]] * 2
+    assert on_ranks(2, tmp_path, work, env={"MASTER_ADDR": host}) == [["127.0.0.1"]] * 2
 
 
 def test_agreements(tmp_path):

@@ -23,7 +23,8 @@ def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     hosts = rank == 0 and not shares_agent_store()
     listener = None
-    if host == _LOOPBACK and os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+    if host in (_LOOPBACK, "localhost") and os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        host = host if shares_agent_store() else _LOOPBACK
         # Left to themselves, gloo and the store listen on every interface.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         listener = socket.create_server((host, port)).detach() if hosts else None
