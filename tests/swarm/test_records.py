@@ -2,6 +2,7 @@
 
 import json
 import math
+import time
 
 import pytest
 import torch
@@ -69,6 +70,22 @@ def test_only_its_owner_writes_a_record_and_it_expires(peers, tmp_path):
             assert peers.until(lambda: node.read("surefoot_metrics")) == {mine.owner: RECORD}
             node.flush()
             peers.until(lambda: node.read("brief") == {})
+
+    assert peers.fork(check).wait() == 0
+
+
+def test_a_slow_steps_record_stays_up_and_does_not_hide_the_next(peers, tmp_path):
+    def check():
+        from surefoot.strategies.swarm.node import Node
+
+        mine = Identity.of(RunFolder(tmp_path / "a"), None)
+        with Node(SwarmOptions(), mine) as node:
+            node.post("steps", "slow", 1, renew_for=600)
+            node.flush()
+            time.sleep(1.2)
+            peers.until(lambda: node.read("steps") == {mine.owner: "slow"})
+            node.post("steps", "quick", 1, renew_for=0.1)
+            peers.until(lambda: node.read("steps") == {})
 
     assert peers.fork(check).wait() == 0
 

@@ -57,7 +57,7 @@ class Node:
         self._helpers: list[Any] = []
         self._undo = contextlib.ExitStack()
         self._due: dict[str, tuple[float, Any, float]] = {}  # key: when, value, lifetime
-        self._standing: set[str] = set()
+        self._wanted_until: dict[str, float] = {}
         self._lock = threading.Lock()
         self._posted, self._closing = threading.Event(), threading.Event()
         self._failure: HelperLost | None = None
@@ -201,12 +201,14 @@ class Node:
         found = future.result()
         return signed(found and found.value)
 
-    def post(self, key: str, value: Any, lifetime: float, *, standing: bool = False) -> None:
-        """Publish a record soon. A standing one is renewed until the node closes."""
+    def post(self, key: str, value: Any, lifetime: float, *, renew_for: float = 0) -> None:
+        """Publish a record soon, and keep it up for `renew_for` seconds if the node lives.
+
+        Give a key the same lifetime each time: the DHT keeps whichever record expires last.
+        """
         with self._lock:
             self._due[key] = (0.0, value, lifetime)
-            if standing:
-                self._standing.add(key)
+            self._wanted_until[key] = time.monotonic() + renew_for
         self._posted.set()
 
     def flush(self) -> None:
@@ -219,7 +221,8 @@ class Node:
         with self._lock:
             for key, (when, value, lifetime) in self._due.items():
                 if when <= now and self.identity is not None:
-                    again = now + lifetime / 4 if key in self._standing else math.inf
+                    renew = now + lifetime < self._wanted_until[key]
+                    again = now + lifetime / 4 if renew else math.inf
                     self._due[key] = (again, value, lifetime)
                     until, owner = get_dht_time() + lifetime, self.identity.owner
                     futures.append(self.dht.store(key, value, until, owner, return_future=True))

@@ -169,7 +169,7 @@ class Swarm(Strategy):
         data, key = (settings.get("config") or {}).get("data"), f"{options.prefix}_terms"
         records = node.read(key) or {}
         terms.check(mine, data, (text for who, text in records.items() if who != identity.owner))
-        node.post(key, terms.record(mine, data), options.silence, standing=True)
+        node.post(key, terms.record(mine, data), options.silence, renew_for=math.inf)
         self._replica = Replica(self._shared, self._trained, history.saver.exempt)
         self._peer = Peer(
             node,
@@ -238,8 +238,8 @@ class Swarm(Strategy):
     def _publish(self, taken: "Round") -> None:
         mine, self._contribution = self._contribution, Contribution()
         record = mine.record(self._replica.step)
-        lifetime = max(self._options.silence, 3 * mine.seconds)
-        self._node.post(f"{self._options.prefix}_metrics", record, lifetime)
+        key = f"{self._options.prefix}_metrics"
+        self._node.post(key, record, self._options.silence, renew_for=3 * mine.seconds)
         self._given["samples"] += mine.samples
         self._values = {
             **mine.means(),

@@ -120,7 +120,7 @@ class Tracker(ProgressTracker):
         # Not by hivemind's reporter, which hides a peer until it is in step. The others would
         # never wait for it, and a quick swarm is always further on by then.
         record, lifetime = self.local_progress.dict(), self._node.options.silence
-        self._node.post(self.training_progress_key, record, lifetime, standing=True)
+        self._node.post(self.training_progress_key, record, lifetime, renew_for=math.inf)
 
     def _parse_swarm_progress_data(self, metadata: Any) -> Any:
         self._see(signed(metadata))
