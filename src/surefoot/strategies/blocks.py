@@ -14,7 +14,7 @@ def repeated_blocks(module: nn.Module) -> list[nn.Module]:
             child
             for child in module
             if list(child.children())
-            and list(child.parameters())
+            and next(child.parameters(), None) is not None
             and not isinstance(child, nn.ModuleList | nn.ModuleDict)
         ]
     counts = Counter(map(type, candidates))
