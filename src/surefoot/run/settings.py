@@ -69,7 +69,7 @@ def _recordable(fields: Mapping[str, Any], unlisted: set[str]) -> dict[str, Any]
 
 def environment(state: State, processes: int, deterministic: bool) -> dict[str, Any]:
     """What must stay the same for the same bits, though not for the same samples."""
-    tensors = [p for _, module in state.find(nn.Module) for p in module.parameters()]
+    tensors: list[Tensor] = [p for _, module in state.find(nn.Module) for p in module.parameters()]
     tensors += [tensor for _, tensor in state.find(Tensor)]
     devices = {_device_kind(device) for device in {tensor.device for tensor in tensors}}
     groups = [group for _, optimizer in state.find(Optimizer) for group in optimizer.param_groups]

@@ -30,6 +30,8 @@ def invitation(
                 words += _assignments(key, extra["settings"][key])
         words += _assignments("strategy", strategy)
         how = f"Others join with this, each with an --out of its own:\n\n    {shlex.join(words)}"
+    if not addresses[0].startswith(("/ip4/127.", "/ip6/::1/")):
+        how += "\n\nOn another machine, also set the strategy's host (its address) or client_mode."
     prefix = f" --prefix {options.prefix}" if "prefix" in strategy else ""
     return f"{how}\n\nTo watch the swarm:\n\n    surefoot monitor {addresses[0]}{prefix}\n"
 
