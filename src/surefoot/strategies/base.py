@@ -89,7 +89,7 @@ class Strategy:
 
     def wrap(self, module: nn.Module, job: Job) -> Callable[..., Any]:
         """Wrap the module that holds the model and runs the loss. It may swap the parameters."""
-        return module
+        return module.forward  # it has no hooks, and looking for them takes time
 
     def attach(self, learners: Sequence[Learner]) -> None:
         """Take the optimizers, which were built on the wrapped model."""

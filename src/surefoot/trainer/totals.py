@@ -40,6 +40,10 @@ def terms_of(loss: Loss, weight: Any) -> list[Term]:
 
 def read(terms: list[Term], norm: Tensor | None = None) -> tuple[list[Term], float]:
     """The terms and a norm as floats, with one wait for the device."""
+    if len(terms) == 1 and norm is not None:  # the usual step, with a bare loss
+        name, value, weight = terms[0]
+        if value.is_cpu:
+            return [(name, number(name, value), _weight(name, weight))], norm.item()
     if not all(v.is_cpu for _, v, _ in terms if isinstance(v, Tensor)):
         terms, norm = _to_host(terms, norm)
     numbers = [(name, number(name, value), _weight(name, weight)) for name, value, weight in terms]
