@@ -80,7 +80,7 @@ def race(
 ) -> dict[str, list[float]]:
     """Each contestant's seconds a step, for every round.
 
-    In a round, each runs `steps` steps on the same cores while the others sleep. A heat starts
+    In a round, each runs `steps` steps while the others sleep. A heat starts
     them all anew, as the layout of a process's memory can make it a little faster for life.
     """
     clock = time.process_time if setup.cpu_time else time.perf_counter
@@ -88,7 +88,8 @@ def race(
 
     def enter(contestant: Contestant, folder: Path, rank: int) -> Callable[[Connection], None]:
         def work(pipe: Connection) -> None:
-            pin(rank)
+            if processes == 1:  # gloo's threads must be free to run beside the one that trains
+                pin()
             os.environ["BENCHMARK_RANK"] = str(rank)
             contestant(_ticker(pipe, steps, clock), folder)
 
@@ -134,7 +135,7 @@ def rotated(items: Sequence[T], by: int) -> list[T]:
     return ordered[::-1] if turns % 2 else ordered
 
 
-def pin(index: int) -> None:
+def pin(index: int = 0) -> None:
     """Keep this thread, and those that it starts, on one core."""
     cores = sorted(os.sched_getaffinity(0), reverse=True)
     os.sched_setaffinity(0, {cores[index % len(cores)]})
