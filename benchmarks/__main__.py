@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-NAMES = ("mlp", "lm", "ddp", "save", "memory", "resume", "startup", "scale", "kills")
+NAMES = ("mlp", "lm", "profile", "ddp", "save", "memory", "resume", "startup", "scale", "kills")
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -21,8 +21,8 @@ PROCESSES = 2
 def measure(setup: Setup) -> list[Figure]:
     figures = []
     for kind, workload, steps in (
-        ("MLP", workloads.mlp(by_sample=True), setup.size(32, 2)),
-        ("lm", workloads.lm(tiny=setup.quick), 3),
+        ("MLP", workloads.mlp(by_sample=True), setup.size(16, 2)),
+        ("lm", workloads.lm(tiny=setup.quick), 2),
     ):
         whole = replace(workload, batch_size=workload.batch_size * PROCESSES)
         contestants = {

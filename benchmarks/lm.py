@@ -5,8 +5,6 @@ from benchmarks.figures import Figure, milliseconds, ratio
 from benchmarks.harness import Setup, race
 from benchmarks.loops import contestant
 
-_NAMED = {"name": "AdamW", "lr": workloads.LR}
-
 
 def measure(setup: Setup) -> list[Figure]:
     workload = workloads.lm(tiny=setup.quick)
@@ -20,7 +18,7 @@ def _fixed_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
         "plain loop again": contestant(loops.plain, workload),
         "Run": contestant(loops.run, workload),
         "Trainer": contestant(loops.trainer, workload),
-        defaults: contestant(loops.trainer, workload, optimizer=_NAMED),
+        defaults: contestant(loops.trainer, workload, optimizer=workloads.NAMED),
     }
     for name, module, train in peers.ALL:
         if setup.has_peer(module):
@@ -41,7 +39,7 @@ def _varied_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
     workload = workloads.ragged(workload, batches)
     contestants = {
         "plain": contestant(loops.plain, workload),
-        "Trainer": contestant(loops.trainer, workload, optimizer=_NAMED),
+        "Trainer": contestant(loops.trainer, workload, optimizer=workloads.NAMED),
     }
     seconds = race(setup, contestants, steps=batches, rounds=setup.size(10, 2), heats=1)
     name = "varied lengths: Trainer, named optimizer and lengths="

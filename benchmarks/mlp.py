@@ -1,5 +1,6 @@
 """Step time on a tiny MLP, where a trainer's own overhead is all that differs."""
 
+from functools import partial
 from statistics import median
 
 from benchmarks import loops, peers, workloads
@@ -15,7 +16,9 @@ def measure(setup: Setup) -> list[Figure]:
             others[name] = train
     # The second plain loop shows how small a difference this machine can resolve.
     trains = {"plain loop": loops.plain, "plain loop again": loops.plain}
-    trains |= {"Run": loops.run, "Trainer": loops.trainer, **others}
+    trains |= {"Run": loops.run, "Trainer": loops.trainer}
+    trains |= {"Trainer, named optimizer": partial(loops.trainer, optimizer=workloads.NAMED)}
+    trains |= others
     targets = {"Run": 1.05, "Trainer": 1.15}
 
     figures = []
@@ -26,7 +29,7 @@ def measure(setup: Setup) -> list[Figure]:
             {name: loops.contestant(train, workload) for name, train in trains.items()},
             steps=setup.size(32, 2),
             rounds=setup.size(24, 2),
-            heats=setup.size(5, 1),
+            heats=setup.size(4, 1),
         )
         plain = seconds.pop("plain loop")
         figures.append(milliseconds(f"{kind}: plain loop", plain))

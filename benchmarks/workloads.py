@@ -13,6 +13,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 LR = 1e-3
 IGNORED = -100
+NAMED = {"name": "AdamW", "lr": LR}
+"""The form in which a Trainer picks the fused kernel."""
 _ADAMW = partial(torch.optim.AdamW, lr=LR)
 
 
