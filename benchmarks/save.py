@@ -47,6 +47,7 @@ def measure(setup: Setup) -> list[Figure]:
         ratio("blocked: Run over a copy", idle["Run"], idle["copy"], 1.2),
         ratio("blocked: Trainer over a copy", lent["blocked"], lent["copy"], 1.2),
         ratio("blocked: Run over torch.save", idle["Run"], idle["torch.save"], 0.2),
+        ratio("blocked: Trainer over torch.save", lent["blocked"], idle["torch.save"], 0.2),
     ]
     for name in (_STAGED, _THREADED):
         figures += [
