@@ -44,7 +44,7 @@ def trackers(place):
     for name in ("csv", "tensorboard", "mlflow", "wandb"):
         before = cpu_seconds()
         tracker = Trackers(parse_trackers({"name": name, "wait": 600}), folder, "abc", {})
-        tracker.rewind(10_000)
+        tracker.rewind()
         tracker.close()
         print(f"{name}: {cpu_seconds() - before:.1f} s to start and take 10,000 steps")
 

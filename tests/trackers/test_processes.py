@@ -5,6 +5,8 @@ import math
 import os
 import signal
 import socket
+import subprocess
+import threading
 import time
 from types import SimpleNamespace
 
@@ -31,7 +33,7 @@ def begin(path, specs, step=0):
 
 def go_back(folder, trackers, step):
     folder.metrics.rewind(step)
-    trackers.rewind(step)
+    trackers.rewind()
 
 
 def train(folder, first, last, loss=None):
@@ -147,7 +149,7 @@ def test_a_hung_tracker_holds_up_nothing_and_the_next_start_fills_it_in(tmp_path
     train(folder, 1, 9)
     # More messages than a pipe holds.
     for _ in range(20_000):
-        trackers.rewind(9)
+        trackers.rewind()
     trackers.close()
     folder.release()
     assert "csv tracker is behind" in warnings.text
@@ -204,8 +206,25 @@ def test_only_a_finished_run_outwaits_a_long_backlog(
     folder, trackers = begin(tmp_path / "run", {"name": "csv", "wait": 1000})
     train(folder, 1, 15_000)
     began = now[0]
-    trackers.rewind(15_000)
+    trackers.rewind()
     trackers.close(ending)
     folder.release()
     assert now[0] > began + 1000
     assert ("is behind" in warnings.text) == behind
+
+
+def test_a_data_worker_forked_while_a_tracker_starts_holds_up_nothing(tmp_path, monkeypatch):
+    fork_exec, starting = subprocess._fork_exec, threading.Event()
+
+    def slowly(*args):
+        starting.set()
+        time.sleep(0.3)
+        return fork_exec(*args)
+
+    monkeypatch.setattr(subprocess, "_fork_exec", slowly)
+    folder, trackers = begin(tmp_path / "run", {"name": "csv", "wait": 240})
+    assert starting.wait(30)
+    worker = Child(time.sleep, 30)
+    trackers.close()
+    folder.release()
+    assert worker.kill() == -signal.SIGKILL, "closing waited for the worker to end"

@@ -130,7 +130,7 @@ class Journal:
             line["step"]: line["loss"] for line in cut if expect_replay and "loss" in line
         }
         if self.trackers is not None:
-            self.trackers.rewind(step)
+            self.trackers.rewind()
         return max((line["step"] for line in cut), default=step) - step
 
     def event(self, step: int, event: str, **fields: Any) -> None:

@@ -27,6 +27,13 @@ _QUIET_WAIT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 600.0
 
+# A data worker forked while a follower starts would inherit the follower's ends of its pipes.
+# Popen, and with it the end of the run, would then wait for as long as that worker lives.
+_no_fork = threading.RLock()
+os.register_at_fork(
+    before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
+)
+
 
 class Trackers:
     """A run's trackers, on its first process. Nothing here raises, and only `close` waits."""
@@ -36,7 +43,7 @@ class Trackers:
     ) -> None:
         self._keepers = [_Keeper(spec, _order(spec, folder, run_id, settings)) for spec in specs]
 
-    def rewind(self, step: int) -> None:
+    def rewind(self) -> None:
         """Call at each start and rollback: after metrics.jsonl is cut, before it grows again."""
         for keeper in self._keepers:
             keeper.rewind()
@@ -157,7 +164,7 @@ class _Keeper:
         with tempfile.TemporaryFile() as order:
             order.write(json.dumps(asdict(self._order), default=str).encode())
             order.seek(0)
-            with self._lock:
+            with self._lock, _no_fork:
                 if self._given_up:
                     return None
                 process = self._process = self._spawn(order.fileno())
