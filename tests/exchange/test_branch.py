@@ -312,3 +312,14 @@ def test_one_stage_of_several_is_branched(parent, child):
     assert surefoot.status(child)["extra"] == {"recipe": "weak-to-strong"}
     assert ex.logged(child / "weak", "lr") == ex.logged(parent / "weak", "lr")
     assert [len(ex.under_run(child / name, ex.plain(), 3)) for name in ("weak", "strong")] == [0, 2]
+
+
+def test_an_earlier_stage_is_copied_with_a_log_of_any_size(parent, child, monkeypatch):
+    monkeypatch.setattr("surefoot.folder.store.MAX_BYTES", 50_000)
+    write_stages(parent, ["weak", "strong"])
+    for name in ("weak", "strong"):
+        ex.under_run(parent / name, ex.plain(), 1)
+    with open(parent / "weak/metrics.jsonl", "a") as log:
+        log.write('{"step": 1}\n' * 5000)
+    surefoot.branch(parent, child)
+    assert (child / "weak/metrics.jsonl").read_text() == (parent / "weak/metrics.jsonl").read_text()

@@ -126,8 +126,8 @@ def _copy(source: RunFolder, target: RunFolder) -> None:
         _require_unused(target)
         target.write_info(info)
         for name in {layout.METRICS, layout.EVENTS}.intersection(source.store.names()):
-            with explained("copy", source.store.path(name)):
-                target.store.put(name, source.store.read(name))
+            with explained("copy", source.store.path(name)), source.store.open(name) as log:
+                target.store.replace(name, log.chunks, log.size)
         for step in reversed(source.steps()):
             source.copy_step(source.manifest(step), target)
     finally:
