@@ -156,9 +156,8 @@ def _what_failed(statuses: list[int | None]) -> str:
             return f"rank {rank} was ended by signal {-each} ({signal.strsignal(-each)})"
     ranks = [str(rank) for rank, each in enumerate(statuses) if each]
     stuck = [str(rank) for rank, each in enumerate(statuses) if each is None]
-    return f"rank {', '.join(ranks)} failed" + f", and rank {', '.join(stuck)} was stopped" * bool(
-        stuck
-    )
+    failed = f"rank {', '.join(ranks)} failed"
+    return f"{failed}, and rank {', '.join(stuck)} was stopped" if stuck else failed
 
 
 def _progress(argv: list[str]) -> object:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from surefoot.errors import Damage
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.layout import CHECKPOINTS, INFO
+from surefoot.folder.layout import CHECKPOINTS, INFO, step_path
 from surefoot.folder.stages import Location, read_stages, stage_location, started
 
 
@@ -50,7 +50,7 @@ def _verify_run(folder: RunFolder, prefix: str, verdict: Verdict) -> None:
     for step in steps:
         size, damages = _verify_step(folder, step)
         if not damages:
-            verdict.sound.append(prefix + folder.step_path(step)[len(folder.store.root) + 1 :])
+            verdict.sound.append(prefix + step_path(step))
             verdict.size += size
         elif step in folder.steps():  # otherwise a live run has just deleted it
             found += damages
