@@ -1,10 +1,12 @@
 """Real transformers and PEFT models, out of a run folder and into one."""
 
+import json
+
 import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import exchange as ex
 from torch import nn
 
@@ -59,6 +61,20 @@ def test_from_pretrained_opens_the_export_and_import_reads_it_back(tmp_path, bui
     model.save_pretrained(tmp_path / "shards", max_shard_size=1000)
     surefoot.import_checkpoint(tmp_path / "shards", tmp_path / "imported")
     ex.assert_same(surefoot.load_weights(tmp_path / "imported"), model)
+
+
+def test_a_config_never_gets_to_offer_its_own_code(tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr("builtins.input", lambda question: asked.append(question) or "no")
+    sizes = {**SIZES, "num_attention_heads": 2}
+    # transformers has no causal ViT, so it would turn to the config's class.
+    decoder = {**sizes, "model_type": "vit", "auto_map": {"AutoModelForCausalLM": "own.Model"}}
+    config = {"encoder": {**sizes, "model_type": "bert"}, "decoder": decoder}
+    config["architectures"] = ["EncoderDecoderModel"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file(ex.Net().state_dict(), tmp_path / "model.safetensors")
+    assert not surefoot.load_matching(ex.Net(), tmp_path).missing
+    assert not asked
 
 
 def test_a_backbone_inside_another_module(tmp_path):

@@ -1,5 +1,7 @@
 """Old checkpoints go on exactly as plain PyTorch would have."""
 
+import json
+
 import pytest
 import torch
 from support import exchange as ex
@@ -106,13 +108,54 @@ def test_state_follows_the_old_grouping_and_not_the_new_order(imported, out):
     ex.assert_same(new.model, old.model)
 
 
-def test_an_unknown_grouping_that_reads_two_ways_is_refused(imported, out):
-    def swapped(model):
-        return torch.optim.AdamW([*model.decoder.parameters(), *model.encoder.parameters()])
+def swapped(model):
+    return torch.optim.AdamW([*model.decoder.parameters(), *model.encoder.parameters()])
 
+
+def test_an_unknown_grouping_that_reads_two_ways_is_refused(imported, out):
     imported(ex.lightning, ex.plain(steps=3))
     with pytest.raises(SurefootError, match="does not guess"):
         ex.under_run(out, ex.plain(swapped), 4)
+
+
+@pytest.mark.parametrize(("key", "more"), [("model", {"global_step": 3}), ("state_dict", {})])
+def test_common_field_names_do_not_vouch_for_a_trainers_grouping(tmp_path, out, key, more):
+    old = ex.plain(swapped, steps=3)
+    content = {key: old.model.state_dict(), "optimizer": old.optimizer.state_dict(), **more}
+    torch.save({**content, "scheduler": old.scheduler.state_dict(), "epoch": 0}, tmp_path / "a.pt")
+    surefoot.import_checkpoint(tmp_path / "a.pt", out)
+    with pytest.raises(SurefootError, match="does not guess"):
+        ex.under_run(out, ex.plain(swapped), 4)
+
+
+def test_the_order_of_an_index_is_not_taken_for_the_models(tmp_path, out):
+    old = ex.plain(ex.two_groups, steps=3)
+    folder, weights = ex.hugging_face(old, tmp_path / "old"), old.model.state_dict()
+    (folder / "model.safetensors").unlink()
+    files = {
+        key: f"{key.partition('.')[0]}.bin" for key in sorted(weights)
+    }  # as transformers sorts
+    for name in set(files.values()):
+        torch.save({key: t for key, t in weights.items() if files[key] == name}, folder / name)
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    surefoot.import_checkpoint(folder, out)
+    ex.advance(old, 1)
+    new = ex.plain(ex.two_groups, seed=1)
+    ex.under_run(out, new, 4)
+    ex.assert_same(new.model, old.model)
+
+
+def test_the_empty_momentum_that_older_torch_saved_is_no_state(imported, out):
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), lr=0.1)
+
+    old = ex.plain(sgd, steps=3)
+    old.optimizer.state.update({p: {"momentum_buffer": None} for p in old.model.parameters()})
+    imported(ex.own_script, old)
+    ex.advance(old, 1)
+    new = ex.plain(sgd, seed=1)
+    ex.under_run(out, new, 4)
+    ex.assert_same(new.model, old.model)
 
 
 def test_names_in_the_old_groups_settle_the_order(imported, out):

@@ -8,6 +8,8 @@ import torch
 
 from surefoot.errors import SurefootError, need
 
+_NAMES_CODE = ("attn_implementation", "experts_implementation", "auto_map")
+
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
@@ -32,16 +34,16 @@ def skeleton(name: str, config: Mapping[str, Any]) -> Any:
             return None
         model: Any = kind
         with torch.device("meta"):
-            return model(model.config_class.from_dict(_without_kernels(config)))
+            return model(model.config_class.from_dict(_without_code(config)))
     except Exception as error:  # a config is checked by each model's own code
         cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise SurefootError(f"transformers cannot build the {name}: {cause}.") from error
 
 
-def _without_kernels(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config can name an attention kernel on the hub, which transformers would fetch and run."""
+def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config can name a kernel or a model class, which transformers would fetch and run."""
     return {
-        key: _without_kernels(value) if isinstance(value, dict) else value
+        key: _without_code(value) if isinstance(value, dict) else value
         for key, value in config.items()
-        if not any(word in key for word in ("attn_implementation", "experts_implementation"))
+        if not any(word in key for word in _NAMES_CODE)
     }

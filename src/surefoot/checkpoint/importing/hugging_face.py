@@ -28,7 +28,8 @@ def read(path: Path, *, training: bool) -> Old:
     folder = path.parent
     content = read_shards(path) if path.suffix == ".json" else read_file(path)
     old = layouts.interpret(content, path)
-    old.layout, old.ordered = "Hugging Face weights", "safetensors" not in path.name
+    # An index is sorted by key, so shards are no more in the model's order than safetensors is.
+    old.layout, old.ordered = "Hugging Face weights", path.suffix == ".bin"
     if (folder / "config.json").is_file():
         _use_model_keys(old, folder / "config.json")
     if not (training and (folder / "trainer_state.json").is_file()):

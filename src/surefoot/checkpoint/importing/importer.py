@@ -110,6 +110,8 @@ def _optimizers(old: Old, source: object) -> dict[str, Any]:
         # hivemind keeps its own counter among the parameters' states.
         positions = {index for group in saved["param_groups"] for index in group["params"]}
         state = {i: v for i, v in saved["state"].items() if i in positions and isinstance(v, dict)}
+        # Older torch saved a momentum_buffer of None for SGD without momentum.
+        state = {i: v for i, v in state.items() if any(each is not None for each in v.values())}
         for key, value in (item for values in state.values() for item in values.items()):
             if isinstance(value, Foreign) or (isinstance(value, Tensor) and not is_finite(value)):
                 raise SurefootError(

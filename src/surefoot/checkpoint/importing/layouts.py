@@ -58,7 +58,9 @@ def _hivemind(fields: Fields, path: Path) -> Old:
 
 
 def _saprot(fields: Fields, path: Path) -> Old:
-    old = Old("a SaProt checkpoint", _weights(fields, path, "model"), groupings=("one", "by name"))
+    old = Old("a SaProt checkpoint", _weights(fields, path, "model"))
+    if "best_value" in fields:  # any script may use the other names, and group as it likes
+        old.groupings = ("one", "by name")
     _training(old, _first(fields, _OPTIMIZER), _first(fields, _SCHEDULER))
     old.step = whole_number(fields.pop("global_step", None))
     old.epoch = whole_number(fields.pop("epoch", None))
@@ -78,7 +80,9 @@ def correct_step(old: Old, counted: int | None) -> None:
 
 
 def _funasr(fields: Fields, path: Path) -> Old:
-    old = Old("a FunASR checkpoint", _weights(fields, path, "state_dict"), groupings=("one",))
+    old = Old("a FunASR checkpoint", _weights(fields, path, "state_dict"))
+    if path.suffix == ".pb":  # any script may use these names, and group as it likes
+        old.groupings = ("one",)
     _training(old, fields.pop("optimizer", None), fields.pop("scheduler", None))
     if (finished := whole_number(fields.pop("epoch"))) is not None:
         old.epoch, old.batch = finished + 1, 0
