@@ -9,8 +9,19 @@ import pytest
 from support.swarms import family, running
 
 import surefoot
+from surefoot.folder.folder import RunFolder
 
 pytestmark = pytest.mark.xdist_group("swarm")
+
+
+def learnt(folder):
+    """The step, the weights and the moments. BatchNorm's statistics move with each local batch."""
+    manifest = RunFolder(folder).resolve("last")
+    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    tensors = {
+        name: each for name, each in manifest.tensors.items() if not name.endswith(statistics)
+    }
+    return {"step": manifest.step, **tensors}
 
 
 def test_peers_are_killed_go_bad_stop_and_come_back(peers, tmp_path):
@@ -81,7 +92,7 @@ def test_peers_are_killed_go_bad_stop_and_come_back(peers, tmp_path):
             os.kill(process.pid, signal.SIGTERM)
     assert b.wait() == 128 + signal.SIGTERM
     peers.until(lambda: not running(helpers))
-    newest = surefoot.status(tmp_path / "b")
+    newest = learnt(tmp_path / "b")
 
     # The one furthest behind starts first, at its old address. The newest state wins.
     a = peers.train("a", min_peers=3)  # so that neither takes a step
@@ -92,5 +103,4 @@ def test_peers_are_killed_go_bad_stop_and_come_back(peers, tmp_path):
         peer.send(signal.SIGTERM)
         assert peer.wait() == 128 + signal.SIGTERM
     for name in "ab":
-        status = surefoot.status(tmp_path / name)
-        assert (status["step"], status["fingerprint"]) == (newest["step"], newest["fingerprint"])
+        assert learnt(tmp_path / name) == newest

@@ -78,7 +78,8 @@ class Progress:
 
 
 def _open_bar(step: int, total: int | None) -> "_TerminalBar | _NotebookBar | None":
-    if "ipykernel" in sys.modules:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if hasattr(shell, "kernel"):
         return _NotebookBar(total)
     return _TerminalBar(step, total) if sys.stderr is not None and sys.stderr.isatty() else None
 
