@@ -187,3 +187,48 @@ def test_on_two_processes(tmp_path):
     assert (first["own"], second["own"]) == ([[0], [2], [4], [0]], [[1], [3], [5], [1]])
     assert first["own evaluated"] == [[0], [2], [4], [6]]
     assert second["own evaluated"] == [[1], [3], [5], []]
+
+
+class ShufflesWhenTold:
+    def __init__(self):
+        self.indices = list(range(6))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.indices)
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+class CountsFromItsClass:
+    epoch = 0
+
+    def __iter__(self):
+        yield from np.roll(np.arange(6), self.epoch).tolist()
+        self.epoch += 1
+
+
+def test_a_set_epoch_that_builds_on_its_earlier_calls_resumes():
+    assert_resumes(lambda: DataLoader(torch.arange(6), 3, sampler=ShufflesWhenTold()), 10)
+
+
+@pytest.mark.parametrize("kind", [ShufflesWhenTold, CountsFromItsClass])
+def test_a_sampler_that_remembers_may_get_a_new_loader_each_epoch(kind):
+    def order(sampler, epoch):
+        return ids(take(DataLoader(torch.arange(6), 6, sampler=sampler), 1, Cursor(epoch)))
+
+    kept = kind()
+    assert [order(kept, epoch) for epoch in range(4)] == [order(kind(), n) for n in range(4)]
+
+
+def test_evaluation_ignores_the_shuffle_of_a_loader_of_ready_made_batches():
+    loader = DataLoader(torch.arange(6).reshape(6, 1), batch_size=None, shuffle=True)
+    assert ids(in_order(loader, Loading(), 0, ALONE)) == [[index] for index in range(6)]
+
+
+def test_a_rollback_undoes_attributes_that_the_sampler_gained():
+    feed = open_feed(
+        DataLoader(torch.arange(6), 6, sampler=CountsFromItsClass()), Loading(), 0, ALONE
+    )
+    straight = walk(feed, Cursor(), 3)
+    assert ids(walk(feed, Cursor(1), 2)) == ids(straight[1:])

@@ -63,6 +63,8 @@ def open_loader(
         return StreamFeed(dataset, loading, crew, seed, group, training)
 
     own_part = differs_between_processes(dataset, group, sampler)
+    if not training and _is_shuffle(sampler) and len(sampler) == len(dataset):
+        sampler = SequentialSampler(dataset)
     if width is not None:
         if not own_part and _takes_all(sampler, dataset, training):
             return PlannedFeed(dataset, loading, crew, seed, group, training)

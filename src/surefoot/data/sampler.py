@@ -2,9 +2,10 @@
 
 import random
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from itertools import count
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -13,6 +14,9 @@ from surefoot.data.nested import copied, digest
 from surefoot.data.seeds import Purpose, derive, reseed_in_epoch
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+
+# The seed and epoch that each sampler has got to. It may be in a new DataLoader for the next one.
+_READY_FOR: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
 
 
 def layers(sampler: Any) -> list[Any]:
@@ -60,24 +64,33 @@ class SeededSampler:
         return digest([_state_of(generator) for _, _, generator in self._generators()])
 
     def items(self, epoch: int) -> Generator[Any, None, None]:
-        if self._watched and self._training and self._ready_for != epoch:
+        watched = self._watched if self._training else []
+        known = [layer for layer in watched if isinstance(layer, Hashable)]
+        marks = [_READY_FOR.pop(layer, None) for layer in known]
+        if watched and self._ready_for != epoch and (self._seed, epoch) not in marks:
             self._catch_up(epoch)
         self._ready_for = None
         self._tell(epoch)
         yield from self._draw(epoch)
         self._ready_for = epoch + 1
+        _READY_FOR.update(dict.fromkeys(known, (self._seed, epoch + 1)))
 
     def _catch_up(self, epoch: int) -> None:
         """Redo earlier epochs if they leave a trace: a counter, or a list shuffled in place."""
         if self._ready_for != 0:
-            for layer, attributes in zip(self._watched, copied(self._initial), strict=True):
-                vars(layer).update(attributes)
+            for layer, now, at_first in zip(
+                self._watched, self._memory(), copied(self._initial), strict=True
+            ):
+                for name in now.keys() - at_first.keys():
+                    del vars(layer)[name]
+                vars(layer).update(at_first)
+        drawing_counts = True
         for earlier in range(epoch):
-            self._tell(earlier)
-            before = digest(self._memory())
-            deque(self._draw(earlier), maxlen=0)
-            if digest(self._memory()) == before and earlier == 0:
-                return
+            self._tell(earlier)  # set_epoch may build on its earlier calls, too
+            if drawing_counts:
+                before = digest(self._memory())
+                deque(self._draw(earlier), maxlen=0)
+                drawing_counts = earlier > 0 or digest(self._memory()) != before
 
     def _memory(self) -> list[dict[str, Any]]:
         return [
