@@ -1,10 +1,9 @@
 """Tensors that training leaves alone, which are written once and shared between checkpoints."""
 
-import contextlib
 from collections.abc import Iterator
 
 from surefoot.checkpoint.snapshot import Part, Snapshot
-from surefoot.errors import Damage, StorageError
+from surefoot.errors import StorageError
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import FileRecord, Manifest, Piece
 from surefoot.folder.staging import Staging
@@ -96,8 +95,5 @@ def repair(folder: RunFolder, manifest: Manifest, file: str, snapshot: Snapshot)
     if any(piece.key not in found for _, piece in pieces_in(manifest, file)):
         return False
     blobs = [found[key].blob() for key in sorted(found)]
-    for step in folder.steps():  # hard links share the damage
-        with contextlib.suppress(Damage):
-            if list(pieces_in(folder.manifest(step), file)) == list(pieces_in(manifest, file)):
-                folder.rewrite(step, file, blobs)
+    folder.rewrite(manifest.step, file, blobs)  # which heals the steps that link the file, too
     return True

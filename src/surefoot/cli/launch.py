@@ -22,6 +22,7 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from surefoot.cli.worker import GAVE_UP
 from surefoot.errors import SurefootError
+from surefoot.folder.folder import RunFolder
 from surefoot.folder.status import status
 from surefoot.group import launched_size
 
@@ -164,5 +165,9 @@ def _progress(argv: list[str]) -> object:
     """A value that changes whenever the run saves a checkpoint."""
     with contextlib.suppress(SurefootError, ValueError):
         found = status(os.path.expanduser(argv[argv.index("--out") + 1]))
-        return [stage.get("step") for stage in found.get("stages") or [found]]
+        runs = [run for run in found.get("stages") or [found] if run.get("state") != "waiting"]
+        # With its id: a run that started afresh may reach the very step that the old one had.
+        return [
+            (run["step"], (RunFolder(run["folder"]).read_info() or {}).get("id")) for run in runs
+        ]
     return None

@@ -87,7 +87,7 @@ class Stepper:
     def _agree(
         self, terms: Any, norm: Tensor, batch: Batch, notes: list[Any] | None
     ) -> tuple[Totals, float, bool | None]:
-        # The one wait for the device in a step: the guard must see these before the update.
+        # On one process, the one wait for the device in a step: the guard needs these.
         terms, value = read(terms, norm)
         group = self._engine.group
         if group.size == 1:
