@@ -25,6 +25,14 @@ from surefoot.strategies.swarm.node import Node
 _CHUNK_BYTES = 1 << 26
 
 
+def abandon(control: Any) -> None:
+    """Give up a round that has not found its group."""
+    # hivemind wakes the helper first and marks the round as cancelled second. A helper that looks
+    # in between searches on until the timeout, and keeps this peer out of every round meanwhile.
+    MPFuture.cancel(control)
+    control.cancel()
+
+
 class _MeetingPlace(GroupKeyManager):
     """The key under which the peers of one round find each other."""
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from surefoot.checkpoint.tensors import is_finite
 from surefoot.errors import TrainingError
-from surefoot.strategies.swarm.averagers import Gradients, States
+from surefoot.strategies.swarm.averagers import Gradients, States, abandon
 from surefoot.strategies.swarm.helpers import Interrupted
 from surefoot.strategies.swarm.node import POLL_SECONDS, Node
 from surefoot.strategies.swarm.replica import Replica, Unusable, drift, pieces
@@ -275,7 +275,7 @@ class Peer(hivemind.Optimizer):
             raise
         finally:
             if not control.done():
-                control.cancel()
+                abandon(control)
         return None if control.exception() else control.result()
 
     def _take_step(self) -> None:
