@@ -1,3 +1,4 @@
+import logging
 import os
 
 # Set before torch loads: one thread keeps forks safe and results the same in every process.
@@ -19,3 +20,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("xdist_group") is None:
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
+@pytest.fixture(autouse=True)
+def plain_logging():
+    """Each test finds logging as a new process would, whatever an earlier one's libraries did."""
+    logging.disable(logging.NOTSET)
+    log = logging.getLogger("surefoot")
+    log.handlers.clear()
+    log.setLevel(logging.NOTSET)
+    log.disabled, log.propagate = False, True
