@@ -17,9 +17,10 @@ from support.training import Crash, outcome, seeded
 from torch import nn
 
 import surefoot
-from surefoot.checkpoint.state import Entry
+from surefoot.checkpoint.state import Entry, State
 from surefoot.checkpoint.tensors import DTYPES, Shard
 from surefoot.checkpoint.tree import decode, encode
+from surefoot.folder.branch import branch
 from surefoot.folder.folder import RunFolder
 
 
@@ -230,3 +231,44 @@ def test_load_weights_picks_an_entry_and_names_the_choices(tmp_path):
         surefoot.load_weights(tmp_path)
     with pytest.raises(surefoot.SurefootError, match="does not exist"):
         surefoot.load_weights(tmp_path / "missing")
+
+
+def test_a_key_that_the_checkpoint_lacks_is_not_dropped_in_silence(tmp_path, caplog):
+    save(tmp_path, {"counts": {"old": 1, "inner": {}}})
+    save(tmp_path, {"counts": {"old": 0, "inner": {}}})
+    assert "removed" not in caplog.text
+    branch(tmp_path, tmp_path / "branch")
+    for folder in (tmp_path, tmp_path / "branch"):
+        caplog.clear()
+        counts = {"old": 0, "new": 0, "inner": {7: 0}}
+        save(folder, {"counts": counts})
+        assert counts == {"old": 1, "inner": {}}
+        assert "no 'new' in counts," in caplog.text and "no 7 in counts/inner," in caplog.text
+
+
+def test_keys_that_the_loop_deletes_or_adds_resume_exactly(tmp_path):
+    def job(folder, marks, crash_at=None):
+        with surefoot.Run(folder, state={"marks": marks}, seed=0, save_every=2) as run:
+            for step in run.steps(5):
+                marks.pop("warming", None)
+                marks[step] = len(marks)
+                if step == crash_at:
+                    raise Crash
+        return marks
+
+    expected = job(tmp_path / "straight", {"warming": True})
+    for name, reused in (("rebuilt", False), ("reused", True)):
+        marks = {"warming": True}
+        with pytest.raises(Crash):
+            job(tmp_path / name, marks, 3)
+        assert job(tmp_path / name, marks if reused else {"warming": True}) == expected
+
+
+def test_a_rollback_drops_the_loops_own_keys_without_a_word(caplog):
+    marks = {"warming": True}
+    state = State({"marks": marks})
+    del marks["warming"]
+    saved = state.capture()
+    marks["later"] = 1
+    state.restore(saved)
+    assert marks == {} and not caplog.records

@@ -1,5 +1,6 @@
 """The user's live objects: what to save from each, and how to put it back in place."""
 
+import logging
 import random
 from abc import ABC, abstractmethod
 from collections import deque
@@ -18,6 +19,7 @@ from surefoot.checkpoint.tree import map_leaves, materialise
 from surefoot.errors import SurefootError
 
 T = TypeVar("T")
+log = logging.getLogger("surefoot")
 
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (dict, list, set, deque, Tensor, np.ndarray)
@@ -55,6 +57,9 @@ class State:
                     "place. Put plain values in a dict, as in state={'counters': {'best': 0.0}}, "
                     "or give the object state_dict() and load_state_dict() methods."
                 )
+        self._built_keys = [
+            (path, each, list(each)) for path, each in self.find(dict) if not path.startswith("_")
+        ]
 
     def find(self, kind: type[T]) -> Iterator[tuple[str, T]]:
         """Every object of a kind, also inside dicts and lists, with its path."""
@@ -111,6 +116,8 @@ class State:
     def restore(self, saved: Mapping[str, Any]) -> None:
         """Put the given entries back, in place."""
         done = _Restored(self.parameter_names())
+        # Only keys that the dicts were built with are missed: a rollback is meant to undo the rest.
+        held = [(path, d, [key for key in keys if key in d]) for path, d, keys in self._built_keys]
         # Modules first: what is done with the rest depends on them.
         for name in sorted(
             self.entries, key=lambda n: not any(_find(self.entries[n], n, nn.Module))
@@ -121,6 +128,21 @@ class State:
                     f"state[{name!r}] has another type or shape than the one that was saved. "
                     "Put it in a dict, so that it can be replaced when the run resumes."
                 )
+        self._built_keys = []
+        for path, each, keys in held:
+            if lost := [key for key in keys if key not in each]:
+                _warn_of_lost(path, lost)
+
+
+def _warn_of_lost(path: str, keys: list[Any]) -> None:
+    """Keeping them would change the bits if the loop deleted them, or added them after the save."""
+    more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
+    log.warning(
+        "The checkpoint has no %s in %s, so resuming removed that from the dict. This is right if "
+        "the loop adds or deletes such keys. To bring a new key into a run, set it once the run "
+        "has resumed, as with setdefault() inside the `with` block or in a callback.",
+        *(", ".join(map(repr, keys[:5])) + more, path),
+    )
 
 
 @dataclass
