@@ -4,14 +4,18 @@ import os
 import shutil
 import signal
 import time
+import uuid
 
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 from support.folders import contents, litter, save, start
 from support.processes import Child, wait_until
 
 from surefoot.errors import StorageError, SurefootError
 from surefoot.folder import disk, lease, lock
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.layout import LEASE
+from surefoot.folder.store import open_store
 
 
 def no_locks(fd, shared=False):
@@ -150,3 +154,50 @@ def test_a_job_that_lost_its_lease_commits_nothing(tmp_path, monkeypatch):
     folder.release()
     assert folder.steps() == [1]
     assert json.loads(path.read_text())["token"] == "theirs"
+
+
+@pytest.mark.parametrize("moment", ["acquire", "renew", "release"])
+def test_a_change_retried_through_an_outage_spares_a_new_holders_lease(moment, monkeypatch):
+    store, failed = open_store(f"memory://{uuid.uuid4()}"), []
+    request = "rm_file" if moment == "release" else "pipe_file"
+    real, pipe = getattr(MemoryFileSystem, request), MemoryFileSystem.pipe_file
+    theirs = {"token": "theirs", "host": "node7", "machine": "", "pid": 1, "birth": ""}
+
+    def outage(self, path, *arguments, **options):
+        """It lasts for one request, in which another job takes the folder."""
+        if failed or not store.path(LEASE).endswith(path):
+            return real(self, path, *arguments, **options)
+        pipe(self, path, json.dumps({**theirs, "expires": time.time() + 30}).encode())
+        failed.append(path)
+        raise ConnectionError
+
+    monkeypatch.setattr(lease, "LEASE_SECONDS", 0.6)
+    mine = lease.Lease(store)
+    if moment != "acquire":
+        mine.acquire()
+    monkeypatch.setattr(MemoryFileSystem, request, outage)
+    if moment == "acquire":
+        with pytest.raises(SurefootError, match=r"in use .* on node7"):
+            mine.acquire()
+    else:
+        if moment == "release":
+            mine.release()
+        mine._renewer.join(5)
+        mine.release()
+    assert failed and json.loads(store.read(LEASE))["token"] == "theirs"
+
+
+def test_a_lease_is_taken_though_the_answer_to_its_write_is_lost(monkeypatch):
+    store, pipe = open_store(f"memory://{uuid.uuid4()}"), MemoryFileSystem.pipe_file
+
+    def unanswered(*arguments):
+        monkeypatch.undo()
+        pipe(*arguments)
+        raise ConnectionError
+
+    monkeypatch.setattr(MemoryFileSystem, "pipe_file", unanswered)
+    mine = lease.Lease(store)
+    mine.acquire()
+    assert mine.is_held()
+    mine.release()
+    assert not mine.is_held()

@@ -37,11 +37,10 @@ class Lease:
 
     def acquire(self) -> None:
         created = self._create()
-        if not created:
-            self._wait_until_free()
+        lapsed = None if created else self._wait_until_free()
         began = time.monotonic()
         token = os.urandom(8).hex()
-        self._write(token)
+        self._store.retry_whole(lambda: self._take(token, lapsed))
         if not created:
             # Whoever else found it free writes within about the time that we took. The last
             # writer wins. One that is later still is caught by `check`, before any commit.
@@ -92,11 +91,14 @@ class Lease:
             return False
         return True
 
-    def _wait_until_free(self) -> None:
-        """A holder on another machine is alive if it renews, and dead if its lease runs out."""
+    def _wait_until_free(self) -> dict[str, Any] | None:
+        """Gives the lease that its holder left behind, if any.
+
+        A holder on another machine is alive if it renews, and dead if its lease runs out.
+        """
         first = self._read()
         if not first or (alive := _is_alive(first)) is False:
-            return
+            return first
         # A live process may not hold it any more: the lease can be a copy, with its folder.
         if alive and first["expires"] > time.time():
             raise in_use(self._store, _owner(first))
@@ -112,21 +114,35 @@ class Lease:
             time.sleep(LEASE_SECONDS / 30)
             found = self._read()
             if not found:
-                return
+                return None
             if found != first:
                 raise in_use(self._store, _owner(found))
+        return first
+
+    def _take(self, token: str, lapsed: dict[str, Any] | None) -> None:
+        found = self._read()
+        if found and found != lapsed and found["token"] != token:
+            raise in_use(self._store, _owner(found))
+        self._write(token)
 
     def _renew(self, token: str, stop: threading.Event) -> None:
+        def renew() -> bool:
+            """Whether the lease is still held."""
+            found = self._read()
+            if found and found["token"] != token:
+                return False
+            if stop.is_set():
+                self._store.delete(LEASE)
+                return False
+            self._write(token)
+            return True
+
         while True:
             stopping = stop.wait(LEASE_SECONDS / RENEWALS)
             with contextlib.suppress(OSError):  # a save reports storage that stays down
-                found = self._read()
-                if found and found["token"] != token:
+                # A write retried by itself could outlast the lease, and land on the next holder's.
+                if not self._store.retry_whole(renew):
                     return
-                if stop.is_set():
-                    self._store.delete(LEASE)
-                    return
-                self._write(token)
             if stopping:
                 return
 

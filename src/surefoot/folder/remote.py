@@ -12,6 +12,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -35,6 +36,7 @@ BRIEF_SECONDS = 10.0
 BLOCK_BYTES = 16 << 20
 _MAX_PARTS = 9000  # S3 takes 10,000
 _HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
+_part_of_whole = ContextVar("part_of_whole", default=False)
 
 
 def retry_seconds() -> float:
@@ -68,8 +70,20 @@ class RemoteStore(Store):
     def _key(self, name: str) -> str:
         return str(self._fs._strip_protocol(self.path(name)))
 
+    def retry_whole(self, action: Callable[[], T]) -> T:
+        def attempt() -> T:
+            before = _part_of_whole.set(True)
+            try:
+                return action()
+            finally:
+                _part_of_whole.reset(before)
+
+        return self._try(attempt, writing=True)
+
     def _try(self, action: Callable[[], T], *, writing: bool = False) -> T:
         """Repeat an action, which must be safe to repeat, until it works or time is up."""
+        if _part_of_whole.get():
+            return action()
         patience = retry_seconds()
         # A store that has never answered is more likely mistyped than down.
         if self.hurried or not (self._answered or writing):

@@ -6,11 +6,14 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 from surefoot.errors import StorageError
 from surefoot.folder.disk import Bytes
 from surefoot.folder.document import MAX_BYTES, Invalid
 from surefoot.folder.layout import step_path
+
+T = TypeVar("T")
 
 CHUNK_BYTES = 4 << 20
 
@@ -67,6 +70,10 @@ class Store(ABC):
 
     def put(self, name: str, data: bytes) -> None:
         self.replace(name, lambda: [data], len(data))
+
+    def retry_whole(self, action: Callable[[], T]) -> T:
+        """Run a write with the reads that justify it. A store that retries repeats them all."""
+        return action()
 
     def repair(self, step: int, file: str, content: Content, size: int) -> None:
         """Replace a file of a committed step, and of every step that shares its storage."""
