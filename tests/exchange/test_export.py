@@ -119,3 +119,29 @@ def test_a_failed_write_keeps_the_old_file(folder, tmp_path, monkeypatch):
     with pytest.raises(SurefootError, match="No space left"):
         surefoot.export(folder, tmp_path / "w.pt", overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_overwriting_removes_what_only_the_earlier_export_wrote(folder, tmp_path):
+    (tmp_path / "config.json").write_text("mine")
+    surefoot.export(folder, tmp_path, info={"task": "old"}, overwrite=True)
+    surefoot.export(folder, tmp_path, overwrite=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+
+
+def test_overwriting_keeps_and_names_a_file_that_was_edited_since(folder, tmp_path, caplog):
+    surefoot.export(folder, tmp_path, info={"task": "old"})
+    info = tmp_path / "info.json"
+    info.write_text(info.read_text().replace("old", "own"))
+    surefoot.export(folder, tmp_path, overwrite=True)
+    assert "own" in info.read_text() and "info.json" in caplog.text
+
+
+@pytest.mark.parametrize("record", ["{", "[1]", "outside"])
+def test_a_spoilt_list_of_exported_files_deletes_nothing(folder, tmp_path, record):
+    out = surefoot.export(folder, tmp_path / "out", format="folder", info={"task": "old"})
+    (tmp_path / "info.json").write_bytes((out / "info.json").read_bytes())
+    listed = out / ".surefoot-export"
+    outside = listed.read_text().replace("info.json", "../info.json")
+    listed.write_text(outside if record == "outside" else record)
+    surefoot.export(folder, out, overwrite=True)
+    assert (tmp_path / "info.json").exists() and (out / "info.json").exists()

@@ -12,7 +12,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from surefoot.checkpoint.exporting import formats, selection, template
+from surefoot.checkpoint.exporting import formats, inventory, selection, template
 from surefoot.errors import StorageError, SurefootError, nearest
 from surefoot.folder.branch import last_started, recorded
 from surefoot.folder.folder import RunFolder
@@ -71,6 +71,7 @@ def export(
     with _placed(path) as partial:
         if kind == "folder":
             formats.write_folder(partial, weights, info, model)
+            inventory.write(partial)
         else:
             write = formats.write_torch if kind == "torch" else formats.write_safetensors
             write(partial, weights, info)
@@ -128,7 +129,7 @@ def _check_vacant(path: Path, kind: str, overwrite: bool, run: RunFolder) -> Non
 
 @contextmanager
 def _placed(path: Path) -> Iterator[Path]:
-    """A temporary name, renamed when it is complete. An old folder keeps its other files."""
+    """A temporary name, renamed when it is complete. An old folder keeps its user's files."""
     try:
         path = path.resolve()
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -148,12 +149,16 @@ def _placed(path: Path) -> Iterator[Path]:
         if not merging:
             os.replace(partial, path)
             return
-        for file in files:
-            target = path / file.relative_to(partial)
+        targets = {path / file.relative_to(partial): file for file in files}
+        listed = targets.pop(path / inventory.NAME, None)
+        for target, file in targets.items():
             target.parent.mkdir(exist_ok=True)
             os.replace(file, target)
-        if path / "model.safetensors.index.json" in (path / file.name for file in files):
+        if path / "model.safetensors.index.json" in targets:
             (path / "model.safetensors").unlink(missing_ok=True)  # it would be loaded first
+        inventory.remove_stale(path, targets)
+        if listed:  # last: after a kill, the earlier list still tells what is stale
+            os.replace(listed, path / inventory.NAME)
     except (OSError, SafetensorError) as error:
         raise StorageError(f"Could not write {path}: {error}") from error
     finally:
