@@ -1,7 +1,10 @@
 """Real transformers and PEFT models, out of a run folder and into one."""
 
 import json
+import os
+import socket
 
+import huggingface_hub.constants
 import peft
 import pytest
 import torch
@@ -131,3 +134,49 @@ def test_a_real_trainer_checkpoint_goes_on_as_that_trainer_does(tmp_path, build)
     adam = {"name": "AdamW", "lr": 0.01, "weight_decay": 0.1, "eps": 1e-6}
     new = train(tmp_path / "run", build(1), 4, optimizer=adam, scheduler={"name": "linear"})
     ex.assert_same(new, old, 1e-6)
+
+
+def test_a_model_exported_over_adapters_leaves_none_of_them(tmp_path):
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
+    adapted = peft.get_peft_model(tied(), config)
+    adapted.add_adapter("second", config)
+    train(tmp_path / "adapted", adapted)
+    train(tmp_path / "whole", tied())
+    out = surefoot.export(tmp_path / "adapted", tmp_path / "out")
+    assert (out / "second/adapter_config.json").exists()
+    (out / "tokenizer.json").write_text("mine")
+    surefoot.export(tmp_path / "whole", out, overwrite=True)
+    clean = surefoot.export(tmp_path / "whole", tmp_path / "clean")
+    assert {*os.listdir(out)} == {*os.listdir(clean), "tokenizer.json"}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architectures": ["DetrModel"], "backbone": "some/name", "use_timm_backbone": False},
+        {
+            "architectures": ["LlavaModel"],
+            "vision_config": {**SIZES, "num_attention_heads": 2},
+            "text_config": {
+                **SIZES,
+                "num_attention_heads": 2,
+                "quantization_config": {"quant_method": "eetq"},
+            },
+        },
+    ],
+    ids=["backbone", "quantized part"],
+)
+def test_importing_stays_offline(tmp_path, monkeypatch, config):
+    def refuse(*address, **options):
+        tried.append(address)
+        raise RuntimeError("this test has no network")
+
+    tried, model = [], ex.Net()
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    surefoot.import_checkpoint(tmp_path, tmp_path / "run")
+    assert not tried and not huggingface_hub.constants.HF_HUB_OFFLINE
+    ex.assert_same(surefoot.load_weights(tmp_path / "run"), model)

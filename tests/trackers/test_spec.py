@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, need
 from surefoot.run.trackers import Spec, parse_trackers
 
 
@@ -49,3 +49,16 @@ def test_checking_imports_no_tool_and_a_follower_no_torch():
         "print(*{'torch', 'numpy', 'tensorboard', 'mlflow', 'wandb'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""
+
+
+@pytest.mark.parametrize("name", ["wandb", "tensorboard"])
+def test_a_folder_of_logs_does_not_pass_for_the_package(tmp_path, monkeypatch, name):
+    (tmp_path / name).mkdir()
+    monkeypatch.setitem(sys.modules, name, None)  # so that whatever the test imports is undone
+    del sys.modules[name]
+    monkeypatch.syspath_prepend(tmp_path)
+    assert parse_trackers(name)[0].name == name
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    for check in (lambda: parse_trackers(name), lambda: need(name, name)):
+        with pytest.raises(SurefootError, match=rf'pip install "\.\[{name}\]"'):
+            check()

@@ -25,6 +25,18 @@ def quiet() -> Iterator[None]:
             noise.enable_progress_bar()
 
 
+@contextlib.contextmanager
+def offline() -> Iterator[None]:
+    """Any part of a config may name a repository, as `backbone` does, to be looked up."""
+    # The environment variable is read only once, when the package is imported.
+    constants = need("huggingface_hub.constants", "lm")
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
 def skeleton(name: str, config: Mapping[str, Any]) -> Any:
     """A model with no memory behind its weights, or None if transformers has no such class."""
     transformers = need("transformers", "lm")
@@ -35,6 +47,10 @@ def skeleton(name: str, config: Mapping[str, Any]) -> Any:
         model: Any = kind
         with torch.device("meta"):
             return model(model.config_class.from_dict(_without_code(config)))
+    except ConnectionError as error:
+        raise SurefootError(
+            f"transformers cannot build the {name} without the hub, which surefoot does not ask."
+        ) from error
     except Exception as error:  # a config is checked by each model's own code
         cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise SurefootError(f"transformers cannot build the {name}: {cause}.") from error

@@ -50,14 +50,14 @@ def _use_model_keys(old: Old, config: Path) -> None:
     """transformers renames and splits some weights as it saves, and drops tied ones. Undo that."""
     settings = read_json(config)
     match settings:
-        case {"architectures": [str(name), *_]} if "quantization_config" not in settings:
+        case {"architectures": [str(name), *_]} if not _is_quantized(settings):
             pass
         case _:
             return
     if importlib.util.find_spec("transformers") is None:
         old.notes.append("transformers is not installed, so the keys stay as the file has them.")
         return
-    with pretrained.quiet():
+    with pretrained.quiet(), pretrained.offline():
         try:
             skeleton = pretrained.skeleton(name, settings)
         except SurefootError as error:
@@ -73,6 +73,12 @@ def _use_model_keys(old: Old, config: Path) -> None:
     ties = keys.with_ties({k: k for k in weights}, {k: id(value) for k, value in live.items()})
     old.weights = {key: weights[ties[key]] for key in (*live, *weights) if key in ties}
     old.ordered = True
+
+
+def _is_quantized(config: dict[str, Any]) -> bool:
+    """In whole or in part. Loading it would set up a quantizer, which may fetch kernels."""
+    parts = (value for value in config.values() if isinstance(value, dict))
+    return config.get("quantization_config") is not None or any(map(_is_quantized, parts))
 
 
 def _converted(skeleton: Any, weights: dict[str, Tensor], config: Path) -> dict[str, Tensor]:
