@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -39,9 +40,21 @@ class Stopped(SystemExit):
     """The run was saved and stopped early. `code` is 128 + the signal, or 75 at a time limit."""
 
 
+def installed(package: str) -> bool:
+    """Whether a package is there, without importing it."""
+    try:
+        spec = find_spec(package)
+    except ValueError:  # it is in sys.modules, with no spec
+        return True
+    # Any folder on the path, such as the logs in ./wandb, imports as an empty namespace package.
+    return spec is not None and (spec.origin is not None or not spec.submodule_search_locations)
+
+
 def need(module: str, extra: str) -> Any:
     """Import an optional package, or say how to install it."""
     try:
+        if not installed(package := module.partition(".")[0]):
+            raise ModuleNotFoundError(name=package)
         return import_module(module)
     except ModuleNotFoundError as error:
         raise SurefootError(

@@ -1,6 +1,5 @@
 """Hugging Face folders: a model's weights, and what its Trainer saves beside them."""
 
-import importlib.util
 import logging
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from surefoot.checkpoint import pretrained
 from surefoot.checkpoint.importing import keys, layouts
 from surefoot.checkpoint.importing.files import read_file, read_json, read_shards
 from surefoot.checkpoint.importing.old import Old, whole_number
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, installed
 
 log = logging.getLogger("surefoot")
 
@@ -54,7 +53,7 @@ def _use_model_keys(old: Old, config: Path) -> None:
             pass
         case _:
             return
-    if importlib.util.find_spec("transformers") is None:
+    if not installed("transformers"):
         old.notes.append("transformers is not installed, so the keys stay as the file has them.")
         return
     with pretrained.quiet(), pretrained.offline():

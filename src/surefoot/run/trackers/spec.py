@@ -4,10 +4,9 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
-from surefoot.errors import SurefootError, nearest, need
+from surefoot.errors import SurefootError, installed, nearest, need
 
 # Besides these, every tracker takes "wait". A tracker's name is also that of its extra.
 _OPTIONS = {
@@ -56,7 +55,7 @@ def _parse(spec: object) -> Spec:
         raise SurefootError(f"The {name} tracker's wait is a number of seconds, not {wait!r}.")
     options = {key: _option(name, key, value) for key, value in given.items()}
     # Only look for the package: importing it here would cost the training process seconds.
-    if name != "csv" and find_spec(name) is None:
+    if name != "csv" and not installed(name):
         need(name, name)
     return Spec(name, options, float(wait))
 
