@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
-from datetime import UTC, datetime
 from typing import Any
 
-from surefoot.errors import Damage, SurefootError, nearest
+from surefoot.errors import SurefootError, nearest
 from surefoot.folder import layout
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.info import data_in, identity, stored_info
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.stages import Location, read_stages, stage_location, started, write_stages
 from surefoot.folder.store import explained
@@ -49,16 +49,8 @@ def last_started(folder: Location, names: list[str]) -> str:
     return (begun or names)[-1]
 
 
-def recorded(folder: RunFolder, manifest: Manifest) -> dict[str, Any]:
-    """run.json, or else the copy of it that a checkpoint holds."""
-    with suppress(Damage):
-        if info := folder.read_info():
-            return info
-    return manifest.run.get("info") or {}
-
-
 def _branch(parent: RunFolder, manifest: Manifest, child: RunFolder) -> int:
-    info = recorded(parent, manifest)
+    info = stored_info(parent) or {}
     origin = {"kind": "branch", "step": manifest.step, "settings": _settings_at(info, manifest)}
     earlier = info.get("origin")
     if earlier and earlier["step"] == manifest.step:
@@ -77,9 +69,8 @@ def _settings_at(info: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
     """The parent's settings, with the data that it had in the checkpoint's epoch."""
     settings = dict(info.get("settings") or {})
     epoch = (manifest.run.get("cursor") or {}).get("epoch", 0)
-    changes = {int(start): data for start, data in info.get("data_by_epoch", {}).items()}
-    if starts := [start for start in changes if start <= epoch]:
-        settings["data"] = changes[max(starts)]
+    if (data := data_in(info, epoch)) is not None:
+        settings["data"] = data
     return settings
 
 
@@ -93,13 +84,7 @@ def new_run(
     folder.claim()
     try:
         _require_unused(folder)
-        info = {
-            "id": os.urandom(8).hex(),
-            "created": datetime.now(UTC).isoformat(timespec="seconds"),
-            **inherited,
-            "settings": None,
-            "origin": origin,
-        }
+        info = {**identity(), **inherited, "settings": None, "origin": origin}
         # Written first: after a kill, training then refuses the folder, and never starts from 0.
         folder.write_info(info)
         yield info
@@ -120,7 +105,8 @@ def _copy(source: RunFolder, target: RunFolder) -> None:
     """A finished stage, as it is."""
     if not started(source):
         return
-    info = recorded(source, source.resolve("last"))
+    source.resolve("last")  # refuses a stage that has no checkpoint
+    info = stored_info(source) or {}
     target.claim()
     try:
         _require_unused(target)

@@ -9,6 +9,7 @@ import surefoot
 from surefoot.checkpoint.exporting.describe import describe
 from surefoot.data import Cursor
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.info import data_in
 from surefoot.group import Group
 from surefoot.run import record
 from surefoot.run.history import History
@@ -85,7 +86,7 @@ class Start:
                 cursor = self._origin_cursor = place.place(cursor, info["origin"], data, steps_in)
                 info["surplus_steps"] = place.surplus(step, cursor, steps_in)
         self.data = data
-        if group.broadcast(record.data_in(info, cursor.epoch) != data):
+        if group.broadcast(data_in(info, cursor.epoch) != data):
             info["data_by_epoch"] = {**info.get("data_by_epoch", {}), str(cursor.epoch): data}
             history.write_info()
         return cursor

@@ -14,8 +14,9 @@ from safetensors import SafetensorError
 
 from surefoot.checkpoint.exporting import formats, inventory, selection, template
 from surefoot.errors import StorageError, SurefootError, nearest
-from surefoot.folder.branch import last_started, recorded
+from surefoot.folder.branch import last_started
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.info import stored_info
 from surefoot.folder.layout import CHECKPOINTS
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.stages import read_stages, stage_location
@@ -56,7 +57,7 @@ def export(
     if average is not None:
         manifests = selection.best(run, average)
     path = Path(template.fill(name, _fields(manifests[0]) | info))
-    model = recorded(run, manifests[0]).get("export") if entry == "model" else None
+    model = (stored_info(run) or {}).get("export") if entry == "model" else None
     kind = _format(format, name, path, model)
     _check_vacant(path, kind, overwrite, run)
 
