@@ -1,4 +1,4 @@
-"""The errors that users see, and the exit status that goes with each."""
+"""The errors that users see, the exit status that goes with each, and help in wording them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -61,6 +61,10 @@ def need(module: str, extra: str) -> Any:
             f"This needs the package {error.name or module}, which is not installed. "
             f'In a checkout of surefoot, run: pip install ".[{extra}]"'
         ) from error
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:

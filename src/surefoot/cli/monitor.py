@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from surefoot.cli import output
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, counted
 from surefoot.folder.folder import RunFolder
 
 _CONNECT_SECONDS = 10.0
@@ -66,7 +66,7 @@ def _described(view: dict[str, Any], prefix: str) -> str:
     if not view["peers"]:
         return f"No peer is live under the prefix {prefix!r}."
     lines = [
-        f"step {_number(view['step'], ',')}  {output.counted(view['live_peers'], 'live peer')}  "
+        f"step {_number(view['step'], ',')}  {counted(view['live_peers'], 'live peer')}  "
         f"{view['samples_per_second']:,.1f} samples/s  loss {_number(view['loss'], '.4g')}",
         f"  {'peer':<12}{'step':>9}{'samples':>10}{'samples/s':>12}{'loss':>10}",
     ]

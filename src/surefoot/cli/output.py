@@ -27,10 +27,6 @@ def show_notices(*, quiet: bool = False) -> None:
         progress.log.setLevel(logging.ERROR)
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def size(count: float) -> str:
     """A number of bytes, for people."""
     for unit in ("B", "kB", "MB", "GB"):

@@ -4,6 +4,7 @@ import argparse
 import os
 
 from surefoot.cli import output
+from surefoot.errors import counted
 from surefoot.folder.verify import verify
 
 
@@ -15,13 +16,11 @@ def run(args: argparse.Namespace) -> int:
     verdict = verify(os.path.expanduser(args.folder))
     for damage in verdict.damage:
         print(output.printable(str(damage)))
-    sound = (
-        f"{output.counted(len(verdict.sound), 'sound checkpoint')} ({output.size(verdict.size)})"
-    )
+    sound = f"{counted(len(verdict.sound), 'sound checkpoint')} ({output.size(verdict.size)})"
     if not verdict.damage:
         print(f"No damage: {sound}.")
         return 0
-    print(f"Found {output.counted(len(verdict.damage), 'damaged file')} and {sound}.")
+    print(f"Found {counted(len(verdict.damage), 'damaged file')} and {sound}.")
     if verdict.sound:
         print("A resume passes over damaged checkpoints, and goes on from the newest sound one.")
     return 1

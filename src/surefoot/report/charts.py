@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from surefoot.errors import counted
 from surefoot.report.curves import thin
 from surefoot.report.history import History
-from surefoot.report.markup import Html, counted, join, number, row, table, tag
+from surefoot.report.markup import Html, join, number, row, table, tag
 from surefoot.report.plots import MARKS, Series, draw, run_color
 
 _MOST_CHARTS = 37

@@ -7,10 +7,11 @@ from datetime import UTC, datetime
 from importlib.resources import files
 
 from surefoot import __version__
+from surefoot.errors import counted
 from surefoot.report import tables
 from surefoot.report.charts import charts
 from surefoot.report.history import History
-from surefoot.report.markup import Html, counted, tag
+from surefoot.report.markup import Html, tag
 
 _BANDS = (
     "The x axis counts steps. Where there are more than can be drawn, the line is the mean of "

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
+from surefoot.errors import counted
 from surefoot.report.charts import run_label
 from surefoot.report.history import History, amount, without_passwords
-from surefoot.report.markup import Html, counted, duration, join, number, row, table, tag
+from surefoot.report.markup import Html, duration, join, number, row, table, tag
 from surefoot.report.plots import MARKS
 
 _NONE = "—"
