@@ -4,13 +4,13 @@ import os
 import random
 import shutil
 import signal
-import threading
 import time
 from functools import partial
 
 import pytest
 import torch
 from support.distributed import Job, free_port
+from support.distributed_kills import job_with_kills
 from support.distributed_scenarios import (
     Net,
     assert_same_log,
@@ -22,14 +22,12 @@ from support.distributed_scenarios import (
     trainer,
 )
 from support.distributed_torchrun import Torchrun
-from support.processes import die
 from support.zero import STAGES, assert_ran, forking, run_cases, zero
 from torch import nn
 
 import surefoot
 from surefoot.cli import main
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.staging import Staging
 
 pytestmark = pytest.mark.xdist_group("deepspeed-resume")
 
@@ -48,37 +46,9 @@ def job(folder, stage, **changes):
     return train(folder, "dropout", zero(stage), steps=8, save_every=2, **changes)
 
 
-def job_with_kills(folder, stage, size):
-    """One rank dies at some moment of a step. After the restart, another dies as it saves."""
-    rank, chance = int(os.environ["RANK"]), random.Random(f"{stage}{size}")
-    victim, delay = chance.randrange(size), chance.uniform(0, 0.02)
-    step, attempt, write = 0, len(list(folder.parent.glob("killed-*"))), Staging.write
-
-    def kill():
-        (folder.parent / f"killed-{attempt}").touch()
-        die()
-
-    def loss_fn(model, batch, info):
-        nonlocal step
-        step = info.step
-        if attempt == 0 and rank == victim and step >= 3:
-            threading.Timer(delay, kill).start()
-            time.sleep(60 * (step > 3))  # however late the timer runs, the other kill comes after
-        return by_tokens(model, batch)
-
-    def writing(*arguments):
-        written = write(*arguments)
-        if attempt == 1 and rank == (victim + 1) % size and step >= 5:
-            kill()
-        return written
-
-    Staging.write = writing
-    job(folder, stage, loss_fn=loss_fn)
-
-
 @pytest.mark.parametrize(("stage", "size"), [(1, 2), (2, 3), (3, 2), (3, 3)])
 def test_torchrun_restarts_to_the_same_bits(tmp_path, stage, size):
-    port, work = free_port(), partial(job_with_kills, tmp_path / "run", stage, size)
+    port, work = free_port(), partial(job_with_kills, job, tmp_path / "run", stage, size, in_save=5)
     options = [f"--nproc-per-node={size}", "--max-restarts=2", f"--master-port={port}"]
     with forking():
         Torchrun(tmp_path / "log", work, *options, hosts=port).ok()

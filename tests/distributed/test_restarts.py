@@ -1,21 +1,15 @@
 """Ranks are killed, torchrun restarts them, and the bits are those of an unbroken run."""
 
-import os
-import random
-import threading
-import time
 from functools import partial
 
 import pytest
 from support.distributed import free_port, on_ranks
-from support.distributed_scenarios import assert_same_log, assert_same_state, by_tokens, train
+from support.distributed_kills import job_with_kills
+from support.distributed_scenarios import assert_same_log, assert_same_state, train
 from support.distributed_torchrun import Torchrun
-from support.processes import die
 
 import surefoot
-from surefoot.checkpoint.saver import Saver
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.staging import Staging
 
 STEPS = 12
 
@@ -24,38 +18,7 @@ def job(folder, strategy, **changes):
     return train(folder, "dropout", strategy, steps=STEPS, save_every=2, **changes)
 
 
-def job_with_kills(folder, strategy, size):
-    """Once each: a rank dies inside a step, one inside a save, and the first before a commit."""
-    rank, chance = int(os.environ["RANK"]), random.Random(f"{strategy}{size}")
-    victim, delay = chance.randrange(size), chance.uniform(0, 0.01)
-    write, commit = Saver._write, Staging.commit
-    step, attempt = 0, len(list(folder.parent.glob("killed-*")))
-
-    def kill():
-        (folder.parent / f"killed-{attempt}").touch()
-        die()
-
-    def loss_fn(model, batch, info):
-        nonlocal step
-        step = info.step
-        if attempt == 0 and rank == victim and step >= 3:
-            threading.Timer(delay, kill).start()
-            time.sleep(60 * (step > 4))  # however late the timer runs, the other kills come after
-        return by_tokens(model, batch)
-
-    def writing(*arguments):
-        written = write(*arguments)
-        if attempt == 1 and rank == size - 1 and step >= 7:
-            kill()
-        return written
-
-    def committing(staging, manifest):
-        if attempt == 2 and manifest.step == 10:
-            kill()
-        commit(staging, manifest)
-
-    Saver._write, Staging.commit = writing, committing
-    job(folder, strategy, loss_fn=loss_fn)
+killed_job = partial(job_with_kills, job, in_save=7, before_commit=10)
 
 
 def assert_survived(tmp_path, strategy, size):
@@ -71,14 +34,14 @@ def assert_survived(tmp_path, strategy, size):
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_plain_torchrun_restarts_to_the_same_bits(tmp_path, strategy, size):
     """Its default store outlives the workers, with their addresses in it."""
-    port, work = free_port(), partial(job_with_kills, tmp_path / "run", strategy, size)
+    port, work = free_port(), partial(killed_job, tmp_path / "run", strategy, size)
     options = [f"--nproc-per-node={size}", "--max-restarts=3", f"--master-port={port}"]
     Torchrun(tmp_path / "log", work, *options, hosts=port).ok()
     assert_survived(tmp_path, strategy, size)
 
 
 def test_two_agents_as_two_nodes(tmp_path):
-    port, work = free_port(), partial(job_with_kills, tmp_path / "run", "ddp", 3)
+    port, work = free_port(), partial(killed_job, tmp_path / "run", "ddp", 3)
     options = ["--nnodes=2", "--max-restarts=6", "--rdzv-backend=c10d", "--rdzv-id=job"]
     options.append(f"--rdzv-endpoint=127.0.0.1:{port}")
     nodes = [
