@@ -12,6 +12,9 @@ from torch import Tensor
 
 from surefoot.errors import SurefootError
 
+KNOWN_TORCH = torch.__version__.startswith("2.13.")
+"""Whether the private parts of torch that only make surefoot faster have been read and tested."""
+
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,

@@ -133,4 +133,6 @@ def micro_batches(indices: Indices, micro_batch_size: int | None, processes: int
     """Split a global batch. Given a size, the split does not depend on the process count."""
     if micro_batch_size is not None or processes == 1:
         return split(indices, micro_batch_size)
-    return np.array_split(indices, min(processes, len(indices)))
+    count = min(processes, len(indices))
+    blocks = (share(len(indices), number, count) for number in range(count))
+    return [indices[block.start : block.stop] for block in blocks]

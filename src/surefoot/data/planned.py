@@ -163,6 +163,11 @@ class PlannedFeed(Feed):
         self, epoch: int, number: int, indices: Indices, after: Cursor
     ) -> tuple[Batch, Request]:
         rank, processes = self._group.rank, self._group.size
+        samples, last = indices.tolist(), after.epoch > epoch
+        if processes == 1 and self._loading.micro_batch_size is None:
+            whole = [MicroBatch(0, None, len(samples))]
+            batch = Batch(epoch, number, whole, 1, len(samples), samples, last, after)
+            return batch, (epoch, number, [(0, indices)])
         parts = micro_batches(indices, self._loading.micro_batch_size, processes)
         count = len(parts)
         wanted = [(index, parts[index]) for index in share(count, rank, processes)]
@@ -171,6 +176,5 @@ class PlannedFeed(Feed):
             # A whole micro-batch, not one sample, which BatchNorm would refuse.
             wanted.append((count + rank, parts[0]))
             mine.append(MicroBatch(count + rank, None, 0))
-        last = after.epoch > epoch
-        batch = Batch(epoch, number, mine, count, len(indices), indices.tolist(), last, after)
+        batch = Batch(epoch, number, mine, count, len(samples), samples, last, after)
         return batch, (epoch, number, wanted)

@@ -37,6 +37,8 @@ class Source:
         self._seed = seed
         self._batched = batched
         self._table = _Table.of(dataset) if batched and collate_fn is None else None
+        self._runs_user_code = type(dataset) is not list or collate_fn is not None
+        self._fetches_batches = bool(getattr(dataset, "__getitems__", None))
 
     def __call__(self, request: Request) -> list[Any]:
         epoch, number, parts = request
@@ -48,15 +50,16 @@ class Source:
             positions = keys if isinstance(keys, np.ndarray) else _positions(keys)
             if positions is not None:
                 return self._table.take(positions)  # No user code runs, so no seed is needed.
-        if type(self.dataset) is not list or self._collate_fn is not None:
+        if self._runs_user_code:
             reseed_in_epoch(self._seed, epoch, number, index, Purpose.LOAD)
         if not self._batched:
             return collate(self.dataset[keys], self._collate_fn)
         if isinstance(keys, np.ndarray):
             keys = keys.tolist()
-        if fetch := getattr(self.dataset, "__getitems__", None):
-            return collate(fetch(keys), self._collate_fn)
-        return collate([self.dataset[key] for key in keys], self._collate_fn)
+        dataset = self.dataset
+        if self._fetches_batches:
+            return collate(dataset.__getitems__(keys), self._collate_fn)
+        return collate([dataset[key] for key in keys], self._collate_fn)
 
 
 def collate(samples: Any, collate_fn: Collate | None) -> Any:

@@ -8,10 +8,12 @@ Once, in this order: `join`, `wrap`, `attach`. At each start: `entries`, `loadin
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
 from torch.optim import Optimizer
 
 from surefoot.data import Batch, Loading, MicroBatch
@@ -19,8 +21,10 @@ from surefoot.errors import SurefootError
 from surefoot.group import Group, launched_size
 from surefoot.run.options import Target
 from surefoot.run.session import Session
+from surefoot.strategies import direct
 
 _NO_CONTEXT = contextlib.nullcontext()
+_is_sparse = attrgetter("is_sparse")
 
 
 class Schedule(Protocol):
@@ -53,6 +57,8 @@ class Learner:
     parameters: list[nn.Parameter]
     optimizer: Optimizer
     schedule: Schedule | None
+    joins_gradients: bool = False
+    """Whether to take the 2-norm of all gradients at once. It rounds unlike `clip_grad_norm_`."""
 
     def advance(self) -> None:
         """Drop the gradients, and move the schedule on."""
@@ -127,7 +133,7 @@ class Strategy:
 
     def backward(self, loss: Tensor, scale: float) -> None:
         """Add `scale` times the loss's gradient to a sum over all micro-batches and processes."""
-        (loss if scale == 1 else loss * scale).backward()
+        direct.backward(loss if scale == 1 else loss * scale)
 
     def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
         """End the backward passes of a step.
@@ -137,9 +143,12 @@ class Strategy:
         """
         return None
 
-    def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor:
+    def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor | float:
         """The norm of that sum, the same on every process. Non-finite if any part of it is."""
         gradients = [grad for p in learner.parameters if (grad := p.grad) is not None]
+        if learner.joins_gradients and gradients and not any(map(_is_sparse, gradients)):
+            joined = _flatten_dense_tensors(gradients)
+            return joined.dot(joined).item() ** 0.5
         return total_norm(gradients, norm_type)
 
     def update(self, learner: Learner, factor: float, session: Session, totals: Any) -> int:
@@ -148,7 +157,7 @@ class Strategy:
             gradients = [grad for p in learner.parameters if (grad := p.grad) is not None]
             if gradients:
                 torch._foreach_mul_(gradients, factor)
-        learner.optimizer.step()
+        direct.step(learner.optimizer)
         learner.advance()
         return session.step + 1
 

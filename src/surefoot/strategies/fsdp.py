@@ -113,7 +113,7 @@ class FSDP(Strategy):
                 parameter.grad = None
         return [each for _, _, each in everyone]
 
-    def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor:
+    def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor | float:
         if self._sharded is None:
             return super().gradient_norm(learner, norm_type)
         gradients = [g for g in _local_gradients(learner) if g.numel() and g.ndim]

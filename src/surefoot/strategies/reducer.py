@@ -25,8 +25,8 @@ _NOTE_BYTES = 320
 class Reducer:
     """One learner's buckets. Each but the last sets off as soon as the backward pass fills it.
 
-    The last also carries which parameters were used, and a note from each process, one byte to
-    an element with zeros from the others. A small model's step is then a single collective.
+    On the CPU the last also carries which parameters were used, and a note from each process, one
+    byte to an element with zeros from the others. A small model's step is then one collective.
     """
 
     def __init__(
@@ -44,8 +44,9 @@ class Reducer:
             early += [last] if last else []
             last = [torch.zeros(0, device=parameters[0].device)]
         self._early = [Flat(members) for members in early]
-        self._flags = sum(map(len, early)) + len(last) + 1
-        self._last = Flat(last, tail=self._flags + _NOTE_BYTES * group.size)
+        flags = sum(map(len, early)) + len(last) + 1
+        self._last = Flat(last, tail=flags + _NOTE_BYTES * group.size)
+        self._in_tail = self._last.data.is_cpu
         self._hooks: list[Any] = []
         self.reset()
 
@@ -86,32 +87,44 @@ class Reducer:
         self.flush()
         # A reentrant checkpoint can add to a gradient after its bucket has gone.
         late = [p for bucket in self._early for p in bucket.parameters if p.grad is not None]
-        last, flags = self._last, self._flags
-        tail = np.zeros(len(last.tail), np.float32)
-        tail[:flags] = [*self._used, *last.take(), bool(late)]
-        text = json.dumps(note(), separators=(",", ":")).encode()
-        if len(text) <= _NOTE_BYTES:
-            start = flags + _NOTE_BYTES * self._group.rank
-            tail[start : start + len(text)] = np.frombuffer(text, np.uint8)
-        last.tail.copy_(torch.from_numpy(tail))
-        dist.all_reduce(last.data)
+        mine = [*self._used, *self._last.take(), bool(late)]
+        send = self._send_in_tail if self._in_tail else self._send_beside
+        (*used, any_late), notes = send(mine, note())
         for work in self._works:
             work.wait()
         self.reset()
 
-        tail = last.tail.cpu().numpy()
-        *used, any_late = tail[:flags].tolist()
         if any_late:
             self._add_late()
         first = 0
-        for bucket in (*self._early, last):
+        for bucket in (*self._early, self._last):
             bucket.give(used[first : first + len(bucket.parameters)])
             first += len(bucket.parameters)
         if self._sparse:
             self._sum_sparse()
-        rows = tail[flags:].astype(np.uint8).reshape(-1, _NOTE_BYTES)
+        return notes
+
+    def _send_in_tail(self, flags: list[bool], note: Any) -> tuple[list[Any], list[Any] | None]:
+        last, count = self._last, len(flags)
+        tail = np.zeros(len(last.tail), np.float32)
+        tail[:count] = flags
+        text = json.dumps(note, separators=(",", ":")).encode()
+        if len(text) <= _NOTE_BYTES:
+            start = count + _NOTE_BYTES * self._group.rank
+            tail[start : start + len(text)] = np.frombuffer(text, np.uint8)
+        last.tail.copy_(torch.from_numpy(tail))
+        dist.all_reduce(last.data)
+        tail = last.tail.numpy()
+        rows = tail[count:].astype(np.uint8).reshape(-1, _NOTE_BYTES)
         notes = [row.tobytes().rstrip(b"\0") for row in rows]
-        return json.loads(b"[%s]" % b",".join(notes)) if all(notes) else None
+        return tail[:count].tolist(), json.loads(b"[%s]" % b",".join(notes)) if all(notes) else None
+
+    def _send_beside(self, flags: list[bool], note: Any) -> tuple[list[Any], list[Any] | None]:
+        """From host to host, as reading the tail of a GPU's bucket would wait for the device."""
+        dist.all_reduce(self._last.data)
+        everyone = self._group.exchange(["".join("01"[flag] for flag in flags), note])
+        columns = zip(*(text for text, _ in everyone), strict=True)
+        return ["1" in column for column in columns], [each for _, each in everyone]
 
     def _add_late(self) -> None:
         for bucket in self._early:

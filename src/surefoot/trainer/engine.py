@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from surefoot.errors import SurefootError
@@ -66,6 +67,12 @@ def _infinity(value: object) -> object:
     return float("inf") if value == "inf" else value
 
 
+def _are_small(parameters: Sequence[nn.Parameter]) -> bool:
+    """Whether copying their gradients into one tensor takes less time than a norm of each."""
+    plain = (type(p) is nn.Parameter and p.is_cpu and p.dtype is torch.float32 for p in parameters)
+    return all(plain) and sum(p.numel() for p in parameters) <= 2**15
+
+
 class Engine:
     def __init__(
         self, model: nn.Module, strategy: Strategy, stages: Sequence[Stage], settings: Settings
@@ -103,6 +110,8 @@ class Engine:
         if not self._has_optimizers:
             for stage in self.stages:
                 stage.build(self.model, fuse=self.strategy.fused_optimizers)
+                unclipped = self.settings.clip_norm is None and self.settings.clip_norm_type == 2
+                stage.learner.joins_gradients = unclipped and _are_small(stage.learner.parameters)
             self.strategy.attach([stage.learner for stage in self.stages])
             self._has_optimizers = True
 

@@ -53,7 +53,7 @@ def evaluate(
             terms += result.terms
             metrics.update(result.outputs)
     everyone = engine.group.gather(read(terms)[0])
-    means = combine((term for process in everyone for term in process), 0).means
+    means = combine([term for process in everyone for term in process], 0).means
     computed = metrics.take()
     if engine.settings.metrics and not computed:
         raise SurefootError(

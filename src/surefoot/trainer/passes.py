@@ -68,12 +68,12 @@ class Passes:
         self.seconds: dict[str, float] = {"forward": 0.0, "backward": 0.0}
         self._wrapped, self._strategy, self._device = wrapped, strategy, device
         self._model, self._autocast = model, AUTOCAST[precision]
-        self._checkpointing = checkpointing
+        self._checkpointing, self._moves_data = checkpointing, device.type != "cpu"
         self._backup, self._recompute_backup = BufferBackup(model), BufferBackup(model)
 
     def call(self, function: Callable[..., Any], info: Info, data: Any) -> Any:
         """Run a function of the model and a micro-batch."""
-        if self._device.type != "cpu":
+        if self._moves_data:
             data = to_device(data, self._device)
         if self._autocast is None:
             return self._wrapped(function, info, data)

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from time import perf_counter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surefoot.checkpoint.tensors import is_finite, shard_of
 from surefoot.data import Batch
 from surefoot.run.session import Session
+from surefoot.strategies import Learner
 from surefoot.trainer.buffers import BufferBackup
 from surefoot.trainer.engine import Engine
 from surefoot.trainer.guard import Guard
@@ -39,6 +41,7 @@ class Stepper:
     def __init__(self, engine: Engine, session: Session, guard: Guard, metrics: Metrics) -> None:
         self._engine, self._session, self._guard, self._metrics = engine, session, guard, metrics
         self._buffers = BufferBackup(engine.model)
+        self._on_host = engine.device.type == "cpu"
 
     def step(self, stage: Stage, batch: Batch, info: Info, draw: int) -> Outcome:
         engine, session, guard = self._engine, self._session, self._guard
@@ -52,7 +55,7 @@ class Stepper:
         strategy.begin(learner, batch)
         result = engine.passes.train(stage.objective, batch, info, scale=scale, draw=draw)
         began = perf_counter()
-        notes = strategy.carry(learner, lambda: self._note(read(result.terms)[0]))
+        notes = self._carry(learner, result.terms)
         scaled_norm = strategy.gradient_norm(learner, engine.settings.clip_norm_type)
         totals, norm, attention = self._agree(result.terms, scaled_norm, batch, notes)
         if totals.loss is None:  # every sample has weight 0
@@ -81,27 +84,34 @@ class Stepper:
         session.journal.seconds["optimizer"] += perf_counter() - began
         return Outcome(reached, totals.means | values, attention)
 
+    def _carry(self, learner: Learner, terms: Any) -> list[Any] | None:
+        if self._on_host:
+            return self._engine.strategy.carry(learner, lambda: self._note(read(terms)[0]))
+        # Reading the loss here would wait for the device, and reading the norm would wait again.
+        self._engine.strategy.carry(learner, lambda: None)
+        return None
+
     def _note(self, terms: Any) -> list[Any]:
         return [terms, self._session.wants_attention()]
 
     def _agree(
-        self, terms: Any, norm: Tensor, batch: Batch, notes: list[Any] | None
+        self, terms: Any, norm: Tensor | float, batch: Batch, notes: list[Any] | None
     ) -> tuple[Totals, float, bool | None]:
-        # On one process, the one wait for the device in a step: the guard needs these.
+        # The one wait for the device in a step: the guard needs these.
         terms, value = read(terms, norm)
         group = self._engine.group
         if group.size == 1:
             return combine(terms, batch.samples), value, None
         everyone = notes or group.exchange(self._note(terms))
-        totals = combine((term for each, _ in everyone for term in each), batch.samples)
+        totals = combine([term for each, _ in everyone for term in each], batch.samples)
         return totals, value, any(attention for _, attention in everyone)
 
-    def _clipping(self, scaled_norm: Tensor, norm: float, factor: float) -> float:
+    def _clipping(self, scaled_norm: Tensor | float, norm: float, factor: float) -> float:
         most = self._engine.settings.clip_norm
         if most is None or norm * factor < most / 2:
             return 1.0
         # In the norm's own precision, as clip_grad_norm_ does it, so that the bits are the same.
-        true_norm = scaled_norm.new_tensor(norm * factor, device="cpu")
+        true_norm = torch.as_tensor(scaled_norm).new_tensor(norm * factor, device="cpu")
         return min(1.0, float(most / (true_norm + 1e-6)))
 
     def _first_bad(self, loss: float) -> str:

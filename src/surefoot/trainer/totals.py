@@ -1,7 +1,7 @@
 """Weighted means over micro-batches and processes, the same however those are dealt out."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,19 +38,19 @@ def terms_of(loss: Loss, weight: Any) -> list[Term]:
     return terms
 
 
-def read(terms: list[Term], norm: Tensor | None = None) -> tuple[list[Term], float]:
+def read(terms: list[Term], norm: Tensor | float = 0.0) -> tuple[list[Term], float]:
     """The terms and a norm as floats, with one wait for the device."""
-    if len(terms) == 1 and norm is not None:  # the usual step, with a bare loss
+    if len(terms) == 1:  # the usual step, with a bare loss
         name, value, weight = terms[0]
         if value.is_cpu:
-            return [(name, number(name, value), _weight(name, weight))], norm.item()
+            return [(name, number(name, value), _weight(name, weight))], float(norm)
     if not all(v.is_cpu for _, v, _ in terms if isinstance(v, Tensor)):
         terms, norm = _to_host(terms, norm)
     numbers = [(name, number(name, value), _weight(name, weight)) for name, value, weight in terms]
-    return numbers, 0.0 if norm is None else float(norm)
+    return numbers, float(norm)
 
 
-def _to_host(terms: list[Term], norm: Tensor | None) -> tuple[list[Term], Any]:
+def _to_host(terms: list[Term], norm: Tensor | float) -> tuple[list[Term], Any]:
     devices = set()
 
     def start(value: Any) -> Any:
@@ -82,7 +82,9 @@ def _weight(name: str, value: Any) -> float:
     return weight
 
 
-def combine(terms: Iterable[Term], samples: int) -> Totals:
+def combine(terms: Sequence[Term], samples: int) -> Totals:
+    if len(terms) == 1 and terms[0][2] != 0:  # the usual step, with a bare loss
+        return Totals({"loss": terms[0][1]}, terms[0][2], samples)
     by_name: dict[str, list[tuple[float, float]]] = {}
     for name, value, weight in terms:
         if weight != 0:  # a mean of nothing is often NaN, and adds nothing
