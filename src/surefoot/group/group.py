@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from surefoot.errors import SurefootError, TrainingError
+from surefoot.group.board import Board
 from surefoot.group.watch import SAVE_PATIENCE, VERDICT_SECONDS, Watch, backend_timeout
 
 T = TypeVar("T")
@@ -93,6 +94,7 @@ class ProcessGroup(Group):
         self._handle = dist.new_group(backend="gloo", timeout=backend_timeout(patience))
         self._side: ProcessGroup | None = None
         self._watch: Watch | None = None
+        self._board: Board | None = None
         self._room = 256
 
     def start_watch(self) -> None:
@@ -101,13 +103,19 @@ class ProcessGroup(Group):
         watch = Watch(store, self.rank, self.size)
         watch.add(dist.group.WORLD)
         watch.add(self._handle)
-        self.any(False)  # everyone has posted a first heartbeat
+        # Once this returns, everyone has posted a first heartbeat.
+        self._board = Board.open(self.rank, self.size, self.gather)
+        if self._board is not None:
+            watch.add(self._board)
         watch.start()
         self._watch = watch
 
     def leave(self) -> None:
         if self._watch is not None:
             self._watch.stop()
+        if self._board is not None:
+            self._board.close()
+            self._board = None
 
     @property
     def broken(self) -> bool:
@@ -173,6 +181,12 @@ class ProcessGroup(Group):
         return self._table(values).amax(0).tolist()
 
     def any(self, flag: bool) -> bool:
+        if self._board is not None:
+            self._board.post(flag)
+            if (answer := self._board.read()) is not None:
+                return answer
+            with self.naming_failures():
+                return self._board.wait()
         # `Run` asks at every step, and this takes half the time of gathering the flags.
         found = torch.full((1,), bool(flag), dtype=torch.uint8, device="cpu")
         with self.naming_failures():

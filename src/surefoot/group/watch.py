@@ -16,6 +16,7 @@ from datetime import timedelta
 from typing import Any
 
 from surefoot.errors import SurefootError
+from surefoot.group.board import Board
 
 DEFAULT_SECONDS = 600.0
 SAVE_PATIENCE = 6
@@ -61,7 +62,7 @@ class Watch:
         self._post()
 
     def add(self, handle: Any, patience: int = 1) -> None:
-        """Watch a process group. Every process adds the same ones in the same order."""
+        """Watch a process group, or a board. Every process adds the same ones in the same order."""
         self._channels.append((handle, patience))
 
     def start(self) -> None:
@@ -196,6 +197,8 @@ class Watch:
 
 
 def _entered(handle: Any) -> int:
+    if isinstance(handle, Board):
+        return handle.calls
     try:
         backends = (handle._get_backend(device) for device in handle._device_types)
         return sum(backend._get_sequence_number_for_group() for backend in backends)
