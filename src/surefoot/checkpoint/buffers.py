@@ -6,28 +6,50 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from surefoot.checkpoint.loans import Loans
 from surefoot.checkpoint.snapshot import Snapshot
 
 Pairs = list[tuple[Tensor, Tensor]]
 """Buffers, each with the live tensor that it is to hold."""
+
+# Few, as after each a thread must win the GIL back. More than one, so that two threads can share.
+_SHARES = 16
+
+
+class _Share:
+    """Copies that are still to be made, by whichever thread comes first. The other waits."""
+
+    def __init__(self) -> None:
+        self.pairs: Pairs = []
+        self._lock = threading.Lock()
+
+    def copy(self) -> None:
+        with self._lock:
+            if self.pairs:
+                _copy(self.pairs)
+                self.pairs.clear()
 
 
 class Buffers:
     """The training thread calls `hold` and `settle`, and the saving thread calls `wait`."""
 
     def __init__(self) -> None:
-        self.unsettled = False
+        self.loans = Loans()
         self._buffers: dict[str, Tensor] = {}
-        self._copying = threading.Lock()
-        self._left: Pairs = []
+        self._shares: list[_Share] = []
         self._copied: list[torch.cuda.Event] = []
         self._under_way: list[tuple[torch.device, torch.cuda.Event, Pairs]] = []
+
+    @property
+    def unsettled(self) -> bool:
+        return bool(self._shares or self._under_way or self.loans)
 
     def hold(self, snapshot: Snapshot, steady: tuple[str, ...] = ()) -> None:
         """Replace each part's data by a copy. Call `wait` before reading the copies.
 
         Tensors whose names start with one of `steady` are copied while training goes on. Nothing
-        may change them before `settle` is called.
+        may change them before `settle` is called. So are those that can be borrowed, which may
+        change at any time.
         """
         self.settle()
         spare, self._buffers = self._buffers, {}
@@ -41,10 +63,12 @@ class Buffers:
                 )
             stays = all(name.startswith(steady) for name in part.names)
             waits = stays and (data.is_cpu or data.is_cuda)
+            if not waits and (loan := self.loans.borrow(data)) is not None:
+                data, waits = loan, True
             (later if waits else now)[data.device].append((buffer, data))
             part.data = self._buffers[part.key] = buffer
 
-        self._copied, self.unsettled = [], bool(later)
+        self._copied = []
         for device, pairs in now.items():
             if device.type == "cuda":
                 # The device waits, and not the host: no kernel may change a tensor meanwhile.
@@ -55,25 +79,22 @@ class Buffers:
             if device.type == "cuda":
                 self._under_way.append((device, self._start_from_gpu(device, pairs), pairs))
             else:
-                self._left += pairs
+                self._shares = _in_shares(pairs)
 
     def settle(self) -> None:
-        """Make it safe to change the steady tensors."""
-        self._copy_what_is_left()
+        """Make it safe to change the steady tensors, and cheap to change the borrowed ones."""
+        for share in reversed(self._shares):  # it meets the saving thread part of the way
+            share.copy()
+        self.loans.give_back()
         for device, copied, _ in self._under_way:
             torch.cuda.current_stream(device).wait_event(copied)
-        self._under_way, self.unsettled = [], False
+        self._shares, self._under_way = [], []
 
     def wait(self) -> None:
-        self._copy_what_is_left()
+        for share in self._shares:
+            share.copy()
         for event in self._copied:
             event.synchronize()
-
-    def _copy_what_is_left(self) -> None:
-        # Whichever thread comes first does the copying, and the other waits for it.
-        with self._copying:
-            _copy(self._left)
-            self._left = []
 
     def _start_from_gpu(self, device: torch.device, pairs: Pairs) -> torch.cuda.Event:
         side = torch.cuda.Stream(device)
@@ -86,7 +107,14 @@ class Buffers:
         return self._copied[-1]
 
 
+def _in_shares(pairs: Pairs) -> list[_Share]:
+    total, done = sum(buffer.nbytes for buffer, _ in pairs), 0
+    shares: dict[int, _Share] = defaultdict(_Share)
+    for pair in pairs:
+        shares[done * _SHARES // total].pairs.append(pair)
+        done += pair[0].nbytes
+    return list(shares.values())
+
+
 def _copy(pairs: Pairs) -> None:
-    if pairs:
-        # One call: after each, a thread must win the GIL back from the other.
-        torch._foreach_copy_([buffer for buffer, _ in pairs], [data for _, data in pairs])
+    torch._foreach_copy_([buffer for buffer, _ in pairs], [data for _, data in pairs])

@@ -3,9 +3,11 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+from torch.optim import Optimizer
 
 from surefoot.checkpoint.buffers import Buffers
 from surefoot.checkpoint.frozen import Frozen
@@ -58,6 +60,8 @@ class Saver:
         self.exempt: Collection[str] = ()  # tensors that may be non-finite
         # Tensors whose names start so change only after `settle`, so their copy need not block.
         self.steady: tuple[str, ...] = ()
+        # Their updates come after `settle`. Their weights and state are borrowed until then.
+        self.optimizers: Sequence[Optimizer] = ()
         self.last: Saved | None = None
         self.failure: BaseException | None = None
         self._folder = folder
@@ -89,6 +93,7 @@ class Saver:
         keys = {part.key for part in shared}
         changing = replace(snapshot, parts=[p for p in snapshot.parts if p.key not in keys])
         if not block:
+            self._buffers.loans.allow(self.optimizers)
             self._buffers.hold(changing if self.frozen.on_disk else snapshot, self.steady)
         blocked, self._settling_seconds = time.perf_counter() - began, 0.0
 
@@ -111,8 +116,17 @@ class Saver:
             self._thread = threading.Thread(target=work, name="surefoot-save", daemon=True)
             self._thread.start()
 
+    def try_loans(self) -> None:
+        """Borrow for one step and copy nothing, to find what a forward pass would move.
+
+        A move takes memory. Found at a save, that would come on top of the save's own buffers.
+        """
+        loans = self._buffers.loans
+        for tensor in loans.allow(self.optimizers if self._background else ()):
+            loans.borrow(tensor)
+
     def settle(self) -> float:
-        """Call before changing a steady tensor. Returns the seconds that it waited for its copy."""
+        """Call before an update. Returns the seconds that it waited for the last save's copy."""
         if not self._buffers.unsettled:
             return 0.0
         began = time.perf_counter()
@@ -122,6 +136,7 @@ class Saver:
 
     def wait(self) -> None:
         """Wait for the save in progress, and raise its error if it failed."""
+        self.settle()
         if self._thread is not None:
             self._thread.join()
             self._thread = None

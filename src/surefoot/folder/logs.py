@@ -8,7 +8,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import starmap
 from typing import Any
 
 from surefoot.folder import disk
@@ -174,13 +175,10 @@ class MetricsLog(_Log):
     """Steps never decrease in the file. One step may have several lines, with different keys."""
 
     def append(self, step: int, values: dict[str, Any]) -> None:
-        numbers = (step, *values.values())
-        template = _template(*values)
-        # This runs at every step, and filling a template takes half the encoder's time.
-        if template and _NUMBERS.issuperset(map(type, numbers)) and math.isfinite(sum(numbers)):
-            self._append(template % numbers)
-        else:
-            self._append(_encode({"step": step, **values} | {"step": step}))
+        self.extend([(step, values)])
+
+    def extend(self, lines: Iterable[tuple[int, dict[str, Any]]]) -> None:
+        self._append(b"".join(starmap(_metrics_line, lines)))
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Cut the lines after `step`, and return them oldest first. Reads only those lines."""
@@ -227,6 +225,15 @@ class EventLog(_Log):
     def append(self, step: int, event: str, **fields: Any) -> None:
         record = {"step": step, "event": event, "time": round(time.time(), 3), **fields}
         self._append(_encode(record))
+
+
+def _metrics_line(step: int, values: dict[str, Any]) -> bytes:
+    numbers = (step, *values.values())
+    template = _template(*values)
+    # This runs for every step, and filling a template takes half the encoder's time.
+    if template and _NUMBERS.issuperset(map(type, numbers)) and math.isfinite(sum(numbers)):
+        return template % numbers
+    return _encode({"step": step, **values} | {"step": step})
 
 
 def _encode(record: dict[str, Any]) -> bytes:

@@ -27,7 +27,7 @@ class Gradients(Entry):
     per_process = True
 
     def __init__(self, state: State, group: Group) -> None:
-        self.stepped = False  # whether an optimizer stepped in this step
+        self._stepped = False  # whether an optimizer stepped in this step
         self._group = group
         self._parameters = {name: p for p, name in state.parameter_names().items() if p.is_leaf}
         self._trainable = {name: p.requires_grad for name, p in self._parameters.items()}
@@ -40,24 +40,36 @@ class Gradients(Entry):
         self._used: list[tuple[weakref.ref[Tensor], int]] = []
         self._updates = self._waited = 0
         self._kept = False
+        self._lingering = True  # whether the last update's gradients outlasted its step
         self._stopping_since: float | None = None
-        stepping = filter(None, map(_hookable, self._optimizers))
-        self._hooks = [each.register_step_post_hook(self._note) for each in stepping]
+        self.hookable = list(filter(None, map(_hookable, self._optimizers)))
+        self._hooks = [each.register_step_post_hook(self._note) for each in self.hookable]
 
     def _note(self, *_: Any) -> None:
-        self.stepped = True
+        self._stepped = True
         # With several optimizers, one's stale gradients may be another's pending ones.
         if len(self._optimizers) == 1:
             before = self._used[0][0]() if self._used else None
-            # Only its own parameters: the others' gradients may be for an update done by hand.
-            self._used = [
-                (weakref.ref(grad), grad._version)
-                for group in self._optimizers[0].param_groups
-                for parameter in group["params"]
-                if (grad := parameter.grad) is not None
-            ]
+            self._used = self._stamps()
             self._updates += 1
             self._kept = self._kept or (bool(self._used) and self._used[0][0]() is before)
+
+    def _stamps(self) -> list[tuple[weakref.ref[Tensor], int]]:
+        """Of the optimizer's own gradients: the others may be for an update done by hand."""
+        stamps = []
+        for group in self._optimizers[0].param_groups:
+            for parameter in group["params"]:
+                if (grad := parameter.grad) is not None:
+                    stamps.append((weakref.ref(grad), grad._version))
+                    if not self._lingering:
+                        # The loop will drop them all. If it does not, the rest are saved.
+                        return stamps
+        return stamps
+
+    def end_step(self) -> None:
+        if self._stepped and self._used:
+            self._lingering = self._used[0][0]() is not None
+        self._stepped = False
 
     def _pending(self) -> dict[str, Tensor]:
         """Gradients that a later optimizer step may use."""
@@ -77,7 +89,7 @@ class Gradients(Entry):
         if stopping:
             self._stopping_since = self._stopping_since or time.monotonic()
             patient &= time.monotonic() - self._stopping_since < _LONGEST_WAIT_TO_STOP_SECONDS
-        waits = patient and not self.stepped and not all(map(_is_zero, self._pending().values()))
+        waits = patient and not self._stepped and not all(map(_is_zero, self._pending().values()))
         waits = self._group.any(waits)
         self._waited = self._waited + 1 if waits else 0
         return waits

@@ -180,6 +180,10 @@ class History:
     def write_info(self) -> None:
         self._group.first(lambda: self._folder.write_info(self.info))
 
+    def snapshot(self) -> Snapshot:
+        self.saver.settle()  # asking a borrowed tensor for its address would move it
+        return take(self.state, self._group.rank)
+
     def save(self, step: int, cursor: Cursor, fields: dict[str, Any], *, block: bool) -> None:
         self._stream.value = cursor.stream
         run = {
@@ -191,8 +195,7 @@ class History:
         }
         if self._note_reshaped():
             run["reshaped"] = sorted(self._reshaped)
-        snapshot = take(self.state, self._group.rank)
-        self.saver.save(step, snapshot, run, self._tidier(self.best.steps), block=block)
+        self.saver.save(step, self.snapshot(), run, self._tidier(self.best.steps), block=block)
         self.saved_step = step
 
     def _tidier(self, best: set[int]) -> Callable[[Saved], None]:

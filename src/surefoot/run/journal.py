@@ -4,7 +4,7 @@ import math
 import time
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,11 @@ from surefoot.folder.folder import RunFolder
 from surefoot.run.trackers import Trackers
 
 _PLAIN = (float, int)
+# A write of its own would take 1 to 3% of so quick a step, so these are written in groups.
+_QUICK_SECONDS = 0.003
+_GROUP_LINES = 32
+# Not those just after a checkpoint: the replay check needs them, however soon a kill comes.
+_ONE_BY_ONE_STEPS = 256
 
 
 class Journal:
@@ -30,7 +35,9 @@ class Journal:
         self._folder = folder
         self._writes = writes
         self._streams: set[torch.cuda.Stream] = set()  # those that copy this step's values
-        self._in_flight: deque[tuple[int, dict[str, Any], list[torch.cuda.Event]]] = deque()
+        self._unwritten: deque[tuple[int, dict[str, Any], Sequence[torch.cuda.Event]]] = deque()
+        self._ended = -math.inf
+        self._one_by_one_until = _ONE_BY_ONE_STEPS
         self._expected_losses: dict[int, Any] = {}
         self._last_step = -1
         self._last_keys: set[str] = set()
@@ -68,25 +75,38 @@ class Journal:
         if not values:
             return
         self.values = {}
-        if not (self._streams or self._in_flight):
-            self._write(step, values)
-            return
-        self._in_flight.append((step, values, [stream.record_event() for stream in self._streams]))
+        copies = [stream.record_event() for stream in self._streams] if self._streams else ()
         self._streams.clear()
-        self.flush(wait=False)
+        self._unwritten.append((step, values, copies))
+        before, self._ended = self._ended, time.monotonic()
+        quick = self._ended - before < _QUICK_SECONDS and step > self._one_by_one_until
+        if not quick or len(self._unwritten) >= _GROUP_LINES:
+            self.flush(wait=False)
 
     def flush(self, *, wait: bool = True) -> None:
-        while self._in_flight:
-            step, values, copies = self._in_flight[0]
-            for copied in copies:
-                if wait:
-                    copied.synchronize()
-                elif not copied.query():
-                    return
-            self._in_flight.popleft()
-            self._write(step, {k: v.item() if torch.is_tensor(v) else v for k, v in values.items()})
+        """Write the finished steps' lines. Without `wait`, stop at one that a GPU still holds."""
+        lines = []
+        try:
+            while self._unwritten:
+                step, values, copies = self._unwritten[0]
+                if not (wait or all(copied.query() for copied in copies)):
+                    break
+                if copies:
+                    for copied in copies:
+                        copied.synchronize()
+                    values = {k: v.item() if torch.is_tensor(v) else v for k, v in values.items()}
+                self._unwritten.popleft()
+                if values := self._note(step, values):
+                    lines.append((step, values))
+        finally:  # the replay check's warning may have been made an error
+            if self._writes and lines:
+                self._folder.metrics.extend(lines)
 
-    def _write(self, step: int, values: dict[str, Any]) -> None:
+    def count_from(self, checkpoint: int) -> None:
+        self._one_by_one_until = checkpoint + _ONE_BY_ONE_STEPS
+
+    def _note(self, step: int, values: dict[str, Any]) -> dict[str, Any]:
+        """Take in a step's values, and return those that are to be written."""
         if step == self._last_step:
             # Code outside the loop runs at every start, and must not log its keys twice.
             values = {key: value for key, value in values.items() if key not in self._last_keys}
@@ -99,8 +119,7 @@ class Journal:
             self.first_non_finite_loss = self.first_non_finite_loss or step
         elif self._expected_losses and loss is not None:
             self._check_replay(step, loss)
-        if self._writes and values:
-            self._folder.metrics.append(step, values)
+        return values
 
     def _check_replay(self, step: int, loss: float) -> None:
         expected = self._expected_losses.pop(step, None)
@@ -118,7 +137,8 @@ class Journal:
 
     def rewind(self, step: int, *, expect_replay: bool) -> int:
         """Forget what was logged after `step`, and return how many steps that covers."""
-        self._in_flight.clear()
+        self._unwritten.clear()
+        self.count_from(step)
         self.first_non_finite_loss = None
         self._reported = (step, self.samples, dict(self.seconds))
         if not self._writes:

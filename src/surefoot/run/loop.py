@@ -9,7 +9,6 @@ from typing import Any
 from torch.optim.lr_scheduler import LRScheduler
 
 from surefoot.checkpoint.saver import NonFinite
-from surefoot.checkpoint.snapshot import take
 from surefoot.data import Batch, Cursor, Feed, Loading, Purpose, open_feed, reseed
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.run.gradients import Gradients
@@ -168,13 +167,12 @@ class Loop:
             session.end_step(samples, asks, self._gradients.hold)
         except NonFinite as failure:
             raise self.diverged(failure) from None
-        self._gradients.stepped = False
+        self._gradients.end_step()
 
     def _inspect(self) -> None:
         """After a non-finite loss, look at the state now, and not only at the next save."""
         session = self._session
-        snapshot = take(session.history.state, session.group.rank)
-        for name in snapshot.non_finite(session.history.saver.exempt):
+        for name in session.history.snapshot().non_finite(session.history.saver.exempt):
             raise NonFinite(session.step + 1, name)
 
     def diverged(self, failure: NonFinite) -> TrainingError:
@@ -182,6 +180,7 @@ class Loop:
         with suppress(NonFinite):
             session.history.saver.wait()  # an earlier, sound step may be on its way to the disk
         sound = max(session.folder.steps())
+        session.journal.flush()
         began = session.journal.first_non_finite_loss
         if began is None and session.inspect_asked:
             began = failure.step

@@ -153,6 +153,7 @@ class Session:
         if self.options.progress and self.group.rank == 0:
             self._progress = Progress(self.step, total_steps)
         self._pace.restart(self.step)
+        history.saver.try_loans()
         self._looping = True
         self._watchdog.feed(_TICK_SECONDS)
 
@@ -160,6 +161,7 @@ class Session:
         """Write what has been logged under the last finished step."""
         self.start.announce(self.step, finished=self.finished or self.start.was_finished)
         self.journal.end_step(self.step)
+        self.journal.flush(wait=False)
 
     def say(self, message: str, *values: object) -> None:
         if self.group.rank == 0:
@@ -271,6 +273,7 @@ class Session:
     def _save(self, *, block: bool) -> None:
         began = time.perf_counter()
         self.journal.flush()
+        self.journal.count_from(self.step)
         self.journal.report_time(self.step)
         self._pace.restart(self.step)
         self.save_asked = self._save_due = False
@@ -284,6 +287,11 @@ class Session:
         self.history.save(self.step, self.cursor, fields, block=block)
         if self.start.announced:
             self.journal.seconds["save"] += time.perf_counter() - began
+
+    def before_update(self, *_: object) -> None:
+        """An optimizer's hook: let the last save finish its copy."""
+        if waited := self.history.saver.settle():
+            self.journal.seconds["save"] += waited
 
     def roll_back(self, at_most: int, reason: str) -> None:
         """Go back to the newest sound checkpoint up to a step."""
@@ -352,13 +360,14 @@ class Session:
 
     def _release(self, ending: Any, error: BaseException | None) -> None:
         try:
-            self.history.saver.wait()
-            if error is None:
-                self.journal.flush()
+            try:
+                self.journal.flush(wait=error is None)
+            finally:
+                self.history.saver.wait()
         except Exception as failure:
             if error is None:
                 raise
-            log.warning("The save in progress also failed: %s", failure)
+            log.warning("The last writes to the run folder also failed: %s", failure)
         finally:
             if self.journal.trackers is not None:
                 self.journal.trackers.close(ending)

@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import Any
 
 from surefoot.checkpoint.saver import NonFinite
-from surefoot.checkpoint.snapshot import take
 from surefoot.data import Batch, Feed, Loading, Purpose, open_feed, reseed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
@@ -96,9 +95,11 @@ class Fitting:
         )
         self.session.history.rollback_window = settings.spike.window if settings.spike else None
         if strategy.steady_optimizers:
-            # Not the weights: a forward pass may change them, through .data without a trace.
+            # The weights are not steady, as a forward pass may change them. They are borrowed.
             names = (name for stage in engine.stages for name in stage.private_state)
-            self.session.history.saver.steady = tuple(names)
+            saver = self.session.history.saver
+            saver.steady = tuple(names)
+            saver.optimizers = [stage.learner.optimizer for stage in engine.stages]
         self._stepper = Stepper(engine, self.session, self._guard, self._metrics)
 
     def run(self, data: Any, loading: Loading) -> None:
@@ -314,8 +315,7 @@ class Fitting:
 
     def _check_state(self, step: int) -> None:
         history, group = self.session.history, self.session.group
-        snapshot = take(history.state, group.rank)
-        names = group.gather(next(snapshot.non_finite(history.saver.exempt), None))
+        names = group.gather(next(history.snapshot().non_finite(history.saver.exempt), None))
         if name := next(filter(None, names), None):
             raise NonFinite(step, name)
 
