@@ -199,4 +199,5 @@ def test_times():
 
 def test_the_automatic_interval_is_youngs_and_shortens_with_failures():
     assert young_daly(2.0, 0.0, 0) == 120.0  # the square root of 2 x 2 s x 3600 s
-    assert young_daly(2.0, 0.0, 3) == 60.0
+    assert young_daly(2.0, 300.0, 3) == 20.0  # 100 s between failures
+    assert young_daly(2.0, 0.0, 3) == 4.0  # it trains between saves, however often it fails

@@ -12,8 +12,10 @@ _PRIOR_SECONDS = 3600.0
 
 def young_daly(save_seconds: float, trained_seconds: float, failures: int) -> float:
     """The interval that wastes least time on saves and on lost work together."""
-    between_failures = (_PRIOR_SECONDS + trained_seconds) / (1 + failures)
-    return math.sqrt(2 * save_seconds * between_failures)
+    # A failure replaces the guess outright: a run that is killed every minute cannot wait to be
+    # sure. One early mishap costs little, as the estimate then grows with the time trained.
+    between_failures = trained_seconds / failures if failures else _PRIOR_SECONDS + trained_seconds
+    return max(math.sqrt(2 * save_seconds * between_failures), 2 * save_seconds)
 
 
 class Pace:
