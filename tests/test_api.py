@@ -1,7 +1,10 @@
 """The public API is `surefoot.__all__`. A released signature may only gain keywords."""
 
+import gc
 import inspect
 from pathlib import Path
+
+import pytest
 
 import surefoot
 
@@ -36,3 +39,14 @@ def test_signatures_are_the_pinned_ones():
 def test_every_public_name_is_documented():
     manual = "".join(page.read_text("utf-8") for page in PINNED.parents[1].glob("docs/*.md"))
     assert [name for name in surefoot.__all__ if name not in manual] == []
+
+
+@pytest.mark.parametrize("collecting", [True, False])
+def test_loading_a_name_leaves_the_garbage_collector_as_it_was(monkeypatch, collecting):
+    monkeypatch.delitem(vars(surefoot), "status", raising=False)
+    (gc.enable if collecting else gc.disable)()
+    try:
+        assert callable(surefoot.status)
+        assert gc.isenabled() == collecting
+    finally:
+        gc.enable()

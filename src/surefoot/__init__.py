@@ -1,9 +1,10 @@
 """Surefoot: kill a training run at any moment, run it again, and get the same bits."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from surefoot.checkpoint.exporting.exporter import export
@@ -62,7 +63,14 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"surefoot.{_HOMES[name]}"), name)
+    # Modules leave no garbage, and a collection set off among them would walk all of torch.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        value = globals()[name] = getattr(import_module(f"surefoot.{_HOMES[name]}"), name)
+    finally:
+        if collecting:
+            gc.enable()
     return value
 
 

@@ -1,7 +1,6 @@
 """What to do about bad steps. It decides from the run's state alone, never from when saves came."""
 
 import math
-import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -38,6 +37,8 @@ class Spike:
     def is_spike(self, loss: float, recent: list[float]) -> bool:
         if len(recent) < _LEAST_HISTORY:
             return False
+        import statistics  # it takes 3 ms to load
+
         median = statistics.median(recent)
         # The median deviation, scaled to match a standard one. A flat loss still gets some room.
         spread = 1.4826 * statistics.median(abs(each - median) for each in recent)
