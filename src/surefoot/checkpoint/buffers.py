@@ -34,15 +34,17 @@ class Buffers:
     """The training thread calls `hold` and `settle`, and the saving thread calls `wait`."""
 
     def __init__(self) -> None:
+        self.unsettled = False
         self.loans = Loans()
         self._buffers: dict[str, Tensor] = {}
         self._shares: list[_Share] = []
         self._copied: list[torch.cuda.Event] = []
         self._under_way: list[tuple[torch.device, torch.cuda.Event, Pairs]] = []
 
-    @property
-    def unsettled(self) -> bool:
-        return bool(self._shares or self._under_way or self.loans)
+    def try_loans(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if self.loans.borrow(tensor) is not None:
+                self.unsettled = True
 
     def hold(self, snapshot: Snapshot, steady: tuple[str, ...] = ()) -> None:
         """Replace each part's data by a copy. Call `wait` before reading the copies.
@@ -68,7 +70,7 @@ class Buffers:
             (later if waits else now)[data.device].append((buffer, data))
             part.data = self._buffers[part.key] = buffer
 
-        self._copied = []
+        self._copied, self.unsettled = [], bool(later)
         for device, pairs in now.items():
             if device.type == "cuda":
                 # The device waits, and not the host: no kernel may change a tensor meanwhile.
@@ -88,7 +90,7 @@ class Buffers:
         self.loans.give_back()
         for device, copied, _ in self._under_way:
             torch.cuda.current_stream(device).wait_event(copied)
-        self._shares, self._under_way = [], []
+        self._shares, self._under_way, self.unsettled = [], [], False
 
     def wait(self) -> None:
         for share in self._shares:

@@ -26,9 +26,6 @@ class Loans:
         self._written_early: set[int] = set()
         self._open: list[tuple[Tensor, Tensor]] = []
 
-    def __bool__(self) -> bool:
-        return bool(self._open)
-
     def allow(self, optimizers: Iterable[Optimizer]) -> list[Tensor]:
         """Lend only these optimizers' weights and state, which seldom change before an update."""
         tensors = list(filter(_is_lendable, _updated_by(optimizers))) if KNOWN_TORCH else []

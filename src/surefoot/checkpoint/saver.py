@@ -121,9 +121,8 @@ class Saver:
 
         A move takes memory. Found at a save, that would come on top of the save's own buffers.
         """
-        loans = self._buffers.loans
-        for tensor in loans.allow(self.optimizers if self._background else ()):
-            loans.borrow(tensor)
+        if self._background:
+            self._buffers.try_loans(self._buffers.loans.allow(self.optimizers))
 
     def settle(self) -> float:
         """Call before an update. Returns the seconds that it waited for the last save's copy."""

@@ -17,6 +17,7 @@ from surefoot.data import Cursor, Purpose, reseed
 from surefoot.errors import Stopped
 from surefoot.folder.folder import RunFolder
 from surefoot.group import Group
+from surefoot.run.anchors import anchors
 from surefoot.run.history import History
 from surefoot.run.journal import Journal
 from surefoot.run.options import Options, Target
@@ -85,6 +86,8 @@ class Session:
         self._wake = 0.0
         self._out_of_time = self._save_due = self._ends_epoch = False
         self._progress: Progress | None = None
+        self._anchors: list[torch.Tensor] = []
+        self._anchor_step = 1  # by when the optimizers have made their state
         self._undo = contextlib.ExitStack()
 
     # Starting
@@ -117,6 +120,7 @@ class Session:
         self.journal.newest = dict(manifest.run.get("metrics") or {})
         self.finished = self.stop_asked = self.save_asked = self._save_due = False
         self._pace.restart(self.step)
+        self._anchors, self._anchor_step = [], self.step + 1
 
     def is_done(self, target: Target) -> bool:
         """Whether the restored run has nothing left to do."""
@@ -246,6 +250,8 @@ class Session:
         step, cursor, ends_epoch = self.step, self.cursor, self._ends_epoch
         self.journal.samples += samples
         self.journal.end_step(step)
+        if step == self._anchor_step:
+            self._anchors = anchors(self.history.saver.optimizers)
         if asks.save_failed:
             self.history.saver.wait()
         if asks.stop or self.target.reached(step, cursor):
@@ -340,7 +346,7 @@ class Session:
         reseed(self.seed, self.step, 0, Purpose.BETWEEN)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._looping = False
+        self._looping, self._anchors = False, []
         ending: Any = "finished" if self.finished else "stopped"
         if isinstance(error, Exception):
             ending = "failed"
