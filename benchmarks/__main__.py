@@ -9,7 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-NAMES = ("mlp", "lm", "profile", "ddp", "save", "memory", "resume", "startup", "scale", "kills")
+NAMES = (
+    *("mlp", "lm", "instructions", "profile", "ddp"),
+    *("save", "memory", "resume", "startup", "scale", "kills"),
+)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -38,6 +41,7 @@ def main(argv: list[str] | None = None) -> None:
 
     if not args.quick:  # as pip has done for the peers
         compileall.compile_dir(Path(surefoot.__file__).parent, quiet=1)
+    surefoot.Run, surefoot.Trainer  # noqa: B018, loaded once and not in every fork
     cores = len(os.sched_getaffinity(0))
     print(f"{_processor()}, {cores} cores, load {os.getloadavg()[0]:.1f}")
     print(f"Python {platform.python_version()}, torch {torch.__version__}", flush=True)

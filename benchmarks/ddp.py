@@ -30,7 +30,7 @@ def measure(setup: Setup) -> list[Figure]:
             "Run around DDP": _joined(loops.run, _wrapped(whole)),
             "Trainer": _joined(loops.trainer, whole),
         }
-        rounds, heats = setup.size((16, 3), (2, 1))
+        rounds, heats = setup.size((12, 15), (2, 1))
         seconds = race(
             setup, contestants, steps=steps, rounds=rounds, heats=heats, processes=PROCESSES
         )

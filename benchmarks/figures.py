@@ -34,7 +34,7 @@ def interval(samples: Sequence[float]) -> tuple[float, float]:
 def ratio(
     name: str, ours: Iterable[float], theirs: Iterable[float], at_most: float | None = None
 ) -> Figure:
-    """Round by round, so that a drift in the machine's speed cancels out."""
+    """Pair by pair, so that a drift in the machine's speed cancels out."""
     return Figure(name, [a / b for a, b in zip(ours, theirs, strict=True)], "x", at_most)
 
 

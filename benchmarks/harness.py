@@ -20,7 +20,6 @@ Contestant = Callable[[Tick, Path], None]
 """Trains without end in the given folder, and calls `tick` once in each step."""
 
 _FORK = multiprocessing.get_context("fork")
-_WARM_UP_ROUNDS = 2
 
 
 @dataclass(frozen=True)
@@ -76,12 +75,13 @@ def race(
     steps: int,
     rounds: int,
     heats: int,
+    warm_up: int = 2,
     processes: int = 1,
 ) -> dict[str, list[float]]:
-    """Each contestant's seconds a step, for every round.
+    """Each contestant's mean seconds a step, for every heat.
 
-    In a round, each runs `steps` steps while the others sleep. A heat starts
-    them all anew, as the layout of a process's memory can make it a little faster for life.
+    In a round, each runs `steps` steps while the others sleep. A heat starts them all anew, and
+    is the unit of the figures: the layout of a process's memory can make it faster for life.
     """
     clock = time.process_time if setup.cpu_time else time.perf_counter
     seconds: dict[str, list[float]] = {name: [] for name in contestants}
@@ -95,7 +95,7 @@ def race(
 
         return work
 
-    for _ in range(heats):
+    for heat in range(heats):
         with contextlib.ExitStack() as stack:
             pipes = {}
             for name, contestant in contestants.items():
@@ -104,13 +104,16 @@ def race(
                 pipes[name] = [stack.enter_context(fork) for fork in forks]
                 for pipe in pipes[name]:
                     pipe.recv()  # it has reached its first step
-            for number in range(-_WARM_UP_ROUNDS, rounds):
-                for name in rotated(list(pipes), number):
+            spent = dict.fromkeys(pipes, 0.0)
+            for number in range(-warm_up, rounds):
+                for name in rotated(list(pipes), heat * rounds + number):
                     for pipe in pipes[name]:
                         pipe.send(None)
                     slowest = max(pipe.recv() for pipe in pipes[name])
                     if number >= 0:
-                        seconds[name].append(slowest / steps)
+                        spent[name] += slowest
+        for name, total in spent.items():
+            seconds[name].append(total / (rounds * steps))
     return seconds
 
 

@@ -1,4 +1,4 @@
-"""Steps kept an hour on the lm transformer, when the process is killed every 30 seconds.
+"""Steps kept an hour on the lm transformer, when the process is killed about every 30 seconds.
 
 `python -m benchmarks.kills NAME FOLDER CORE` is one life of one contestant.
 """
@@ -9,49 +9,65 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from importlib.metadata import Distribution, PackageNotFoundError
-from itertools import pairwise
 from pathlib import Path
 from queue import SimpleQueue
+from threading import Lock
 
 import torch
 
 import surefoot
 from benchmarks import loops, peers, workloads
-from benchmarks.figures import Figure
+from benchmarks.figures import Figure, ratio
 from benchmarks.harness import Setup, pin
 
-# About the best interval for a save of 30 ms and a failure every 30 s, by Young and Daly's rule.
-_SAVE_EVERY = 50
-_OURS = {"Trainer": loops.trainer, "Run": loops.run}
-_PEERS = {"Lightning": peers.lightning, "Hugging Face Trainer": peers.hugging_face}
-# The peers import these if they are installed, which would slow each start for nothing.
-_UNUSED = ("datasets", "deepspeed", "matplotlib", "mlflow", "peft", "scipy", "sklearn", "wandb")
+# Near the best interval for a save of 30 ms and a failure every 30 s, by Young and Daly's rule.
+_SAVE_EVERY = 25
+_OURS = {
+    "Trainer": partial(loops.trainer, save_every=_SAVE_EVERY),
+    "Run": partial(loops.run, save_every=_SAVE_EVERY),
+    'Trainer, save_every="auto"': partial(loops.trainer, save_every="auto"),
+}
+_PEERS = {
+    "Lightning": partial(peers.lightning, save_every=_SAVE_EVERY),
+    "Hugging Face Trainer": partial(peers.hugging_face, save_every=_SAVE_EVERY),
+}
 
 
 def measure(setup: Setup) -> list[Figure]:
-    lives, seconds = setup.size((4, 30), (2, 15))
+    # Uneven, so that kills fall at different places between two saves.
+    lives = setup.size([30 + 0.4 * offset for offset in (0, 3, -2, 1, -4, 4, -1, 2, -3)], [15, 15])
     others = [n for n, module, _ in peers.ALL if n in _PEERS and setup.has_peer(module)]
-    # They run side by side, each on a core of its own. With two, each of ours has a peer beside it.
-    names = sorted([*_OURS, *others], key=["Trainer", "Lightning", "Run", *_PEERS].index)
+    names = [*_OURS, *others]
+    folders, locks = {n: setup.new_folder() for n in names}, {n: Lock() for n in names}
+    speeds: dict[str, list[float]] = {name: [] for name in names}
     cores: SimpleQueue[int] = SimpleQueue()
     for core in range(len(os.sched_getaffinity(0))):
         cores.put(core)
 
-    def compete(name: str) -> Figure:
-        core, folder, kept = cores.get(), setup.new_folder(), [0]
-        try:
-            for _ in range(lives):
-                _live(name, folder, core, seconds)
-                ours = name in _OURS and (folder / "run/run.json").exists()
-                step = ours and surefoot.status(folder / "run")["step"]
-                kept.append(step or peers.newest_checkpoint(folder)[0])
-        finally:
-            cores.put(core)
-        return Figure(name, [(b - a) * 3600 / seconds for a, b in pairwise(kept)], " steps/h")
+    def compete(name: str, seconds: float) -> None:
+        with locks[name]:
+            core, before = cores.get(), _kept(name, folders[name])
+            try:
+                _live(name, folders[name], core, seconds)
+            finally:
+                cores.put(core)
+            speeds[name].append((_kept(name, folders[name]) - before) * 3600 / seconds)
 
+    # Lives run side by side, each on a core of its own, and the contestants take turns.
+    turns = [(n, seconds) for seconds in lives for n in names]
     with ThreadPoolExecutor(cores.qsize()) as pool:
-        return list(pool.map(compete, names))
+        list(pool.map(compete, *zip(*turns, strict=True)))
+    return [
+        *(Figure(name, speeds[name], " steps/h") for name in names),
+        *(ratio(f"Trainer over {name}", speeds["Trainer"], speeds[name]) for name in others),
+    ]
+
+
+def _kept(name: str, folder: Path) -> int:
+    if name in _PEERS:
+        return peers.newest_checkpoint(folder)[0]
+    started = (folder / "run/run.json").exists()
+    return (started and surefoot.status(folder / "run")["step"]) or 0
 
 
 def _live(name: str, folder: Path, core: int, seconds: float) -> None:
@@ -63,22 +79,8 @@ def _live(name: str, folder: Path, core: int, seconds: float) -> None:
     raise RuntimeError(f"{name} ended before its kill:\n{done.stderr}")
 
 
-def _hide(packages: tuple[str, ...]) -> None:
-    """Make these look as if they were not installed, both to import and by their metadata."""
-    sys.modules.update(dict.fromkeys(packages))
-    find = Distribution.from_name
-
-    def from_name(name: str) -> Distribution:
-        if name in packages:
-            raise PackageNotFoundError(name)
-        return find(name)
-
-    Distribution.from_name = from_name
-
-
 if __name__ == "__main__":
     pin(int(sys.argv[3]))
-    _hide((*_UNUSED, "transformers") if sys.argv[1] == "Lightning" else _UNUSED)
+    peers.hide((*peers.UNUSED, "transformers") if sys.argv[1] == "Lightning" else peers.UNUSED)
     fused = partial(torch.optim.AdamW, lr=workloads.LR, fused=True)
-    train = (_OURS | _PEERS)[sys.argv[1]]
-    train(replace(workloads.lm(), optimizer=fused), Path(sys.argv[2]), save_every=_SAVE_EVERY)
+    (_OURS | _PEERS)[sys.argv[1]](replace(workloads.lm(), optimizer=fused), Path(sys.argv[2]))

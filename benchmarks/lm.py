@@ -1,5 +1,7 @@
 """Step time on the lm recipe's transformer."""
 
+from pathlib import Path
+
 from benchmarks import loops, peers, workloads
 from benchmarks.figures import Figure, milliseconds, ratio
 from benchmarks.harness import Setup, race
@@ -19,18 +21,28 @@ def _fixed_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
         "Run": contestant(loops.run, workload),
         "Trainer": contestant(loops.trainer, workload),
         defaults: contestant(loops.trainer, workload, optimizer=workloads.NAMED),
+        "the forward and backward pass alone": contestant(_passes_alone, workload),
     }
     for name, module, train in peers.ALL:
         if setup.has_peer(module):
             peers.preload(module)
             contestants[name] = contestant(train, workload)
-    seconds = race(setup, contestants, steps=2, rounds=setup.size(14, 2), heats=setup.size(6, 1))
+    seconds = race(setup, contestants, steps=2, rounds=setup.size(8, 2), heats=setup.size(15, 1))
     plain = seconds.pop("plain loop")
     targets = {"Run": 1.01, "Trainer": 1.01, defaults: 0.85}
     return [
         milliseconds("plain loop", plain),
         *(ratio(name, ours, plain, targets.get(name)) for name, ours in seconds.items()),
     ]
+
+
+def _passes_alone(workload: workloads.Workload, folder: Path) -> None:
+    """What no trainer can go below with these kernels: it loads, clips and updates nothing."""
+    model, _ = workload.build()
+    batch = next(iter(workload.loader()))
+    while True:
+        workload.loss(model, batch).backward()
+        model.zero_grad()
 
 
 def _varied_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
@@ -41,7 +53,7 @@ def _varied_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
         "plain": contestant(loops.plain, workload),
         "Trainer": contestant(loops.trainer, workload, optimizer=workloads.NAMED),
     }
-    seconds = race(setup, contestants, steps=batches, rounds=setup.size(10, 2), heats=1)
+    seconds = race(setup, contestants, steps=batches, rounds=1, heats=setup.size(9, 1), warm_up=1)
     name = "varied lengths: Trainer, named optimizer and lengths="
     return [
         milliseconds("varied lengths: plain loop", seconds["plain"]),

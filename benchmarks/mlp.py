@@ -8,6 +8,12 @@ from benchmarks.figures import Figure, milliseconds, ratio
 from benchmarks.harness import Setup, race
 
 
+def turns(setup: Setup) -> dict[str, int]:
+    """One epoch of 256 steps to warm up, and one that is timed."""
+    full = {"steps": 32, "warm_up": 8, "rounds": 8, "heats": 25}
+    return setup.size(full, {"steps": 2, "rounds": 2, "heats": 1})
+
+
 def measure(setup: Setup) -> list[Figure]:
     others = {}
     for name, module, train in peers.ALL:
@@ -27,9 +33,7 @@ def measure(setup: Setup) -> list[Figure]:
         seconds = race(
             setup,
             {name: loops.contestant(train, workload) for name, train in trains.items()},
-            steps=setup.size(32, 2),
-            rounds=setup.size(24, 2),
-            heats=setup.size(4, 1),
+            **turns(setup),
         )
         plain = seconds.pop("plain loop")
         figures.append(milliseconds(f"{kind}: plain loop", plain))

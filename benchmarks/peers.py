@@ -5,7 +5,9 @@ Each is imported only when it is used. Those that take `save_every` then save an
 
 import logging
 import shutil
+import sys
 import warnings
+from importlib.metadata import Distribution, PackageNotFoundError
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,8 @@ from benchmarks.loops import ENDLESS
 from benchmarks.workloads import Workload
 
 KEEP = 3  # surefoot's default
+# The peers import these if they are installed, which would slow each start for nothing.
+UNUSED = ("datasets", "deepspeed", "matplotlib", "mlflow", "peft", "scipy", "sklearn", "wandb")
 
 
 def lightning(workload: Workload, folder: Path, save_every: int | None = None) -> None:
@@ -148,6 +152,20 @@ ALL = (
 )
 
 
+def hide(packages: tuple[str, ...]) -> None:
+    """Make these look as if they were not installed, both to import and by their metadata."""
+    sys.modules.update(dict.fromkeys(packages))
+    find = Distribution.from_name
+
+    def from_name(name: str) -> Distribution:
+        if name in packages:
+            raise PackageNotFoundError(name)
+        return find(name)
+
+    Distribution.from_name = from_name
+
+
 def preload(module: str) -> None:
     """Import a peer before forking, so that each heat need not."""
+    hide(UNUSED)
     __import__({"transformers": "transformers.trainer"}.get(module, module))

@@ -5,10 +5,8 @@ import math
 import os
 import shutil
 import threading
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -16,58 +14,51 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import async_save
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import surefoot
-from benchmarks import workloads
+from benchmarks import async_save, workloads
 from benchmarks.figures import Figure, milliseconds, ratio
-from benchmarks.harness import Setup, in_fork, rotated, timed
+from benchmarks.harness import Setup, in_fork, pin, rotated, timed
 from benchmarks.loops import ENDLESS
 
 Seconds = dict[str, list[float]]
 
-_STAGED = "async_save with reused buffers"
-_THREADED = "async_save copying in a thread"
 _QUIET_STEPS = 3
+_AT_ONCE = "Run, with no passes before the update"
 
 
 def measure(setup: Setup) -> list[Figure]:
-    workload = workloads.stack(*setup.size((20, 2048), (2, 64)))
-    idle, busy = in_fork(_under_run, setup, workload)
+    workload = workloads.stack(*setup.size((20, 2048), (2, 256)))
+    peers = list(async_save.SETTINGS) if setup.peers else []
+    rounds = setup.size(9, 1)
+    idle = in_fork(_under_run, setup, workload, _OwnLoop.while_idle, rounds)
+    busy = in_fork(_under_run, setup, workload, _OwnLoop.while_training, rounds, peers)
+    alone = in_fork(_on_one_core, setup, workload, setup.size(5, 1), peers)
     writing_steps = math.ceil(1.5 * median(idle["durable"]) / median(busy["step"]))
-    lent = in_fork(_under_trainer, setup, workload, 1 + writing_steps + _QUIET_STEPS)
+    lent = in_fork(_under_trainer, setup, workload, 1 + writing_steps + _QUIET_STEPS, rounds)
+    busy |= {"Trainer": lent["blocked"], "Trainer lost": lent["lost"]}
+
     figures = [milliseconds(name, idle[name]) for name in ("copy", "torch.save", "write and fsync")]
     figures += [
         milliseconds("a training step", busy["step"]),
-        milliseconds("blocked: Run", idle["Run"]),
-        milliseconds("blocked: Trainer", lent["blocked"]),
-        *(milliseconds(f"blocked: {name}", busy[name]) for name in (_STAGED, _THREADED)),
-        ratio("blocked: Run over a copy", idle["Run"], idle["copy"], 1.2),
+        *(milliseconds(f"blocked: {name}", busy[name]) for name in ("Run", "Trainer", *peers)),
+        milliseconds(f"blocked: {_AT_ONCE}", idle["Run"]),
+        ratio("blocked: Run over a copy", busy["Run"], busy["copy"], 1.2),
         ratio("blocked: Trainer over a copy", lent["blocked"], lent["copy"], 1.2),
-        ratio("blocked: Run over torch.save", idle["Run"], idle["torch.save"], 0.2),
-        ratio("blocked: Trainer over torch.save", lent["blocked"], idle["torch.save"], 0.2),
+        ratio(f"blocked: {_AT_ONCE}, over a copy", idle["Run"], idle["copy"], 1.2),
+        ratio(f"blocked: {_AT_ONCE}, over torch.save", idle["Run"], idle["torch.save"], 0.2),
     ]
-    for name in (_STAGED, _THREADED):
-        figures += [
-            ratio(f"blocked: Run over {name}", busy["Run"], busy[name], 1.0),
-            ratio(f"blocked: Trainer over {name}", lent["blocked"], busy[name], 1.0),
-        ]
+    for ours in ("Run", "Trainer"):
+        figures += [ratio(f"blocked: {ours} over torch.save", busy[ours], idle["torch.save"], 0.2)]
+        figures += [ratio(f"blocked: {ours} over {n}", busy[ours], busy[n], 1.0) for n in peers]
     return [
         *figures,
         ratio("to durable, over write and fsync", idle["durable"], idle["write and fsync"], 1.2),
-        milliseconds("training time lost: Trainer", lent["lost"]),
-        *(
-            milliseconds(f"training time lost: {name}", busy[f"{name} lost"])
-            for name in ("Run", _STAGED, _THREADED)
-        ),
+        *(milliseconds(f"time lost: {n}", busy[f"{n} lost"]) for n in ("Run", "Trainer", *peers)),
+        *(milliseconds(f"one core, blocked: {n}", alone[n]) for n in ("Run", *peers)),
+        *(milliseconds(f"one core, time lost: {n}", alone[f"{n} lost"]) for n in ("Run", *peers)),
     ]
-
-
-def _rounds(setup: Setup) -> int:
-    """The first is left out of the figures, as it allocates each side's buffers."""
-    return 1 + setup.size(6, 1)
 
 
 def _saver() -> threading.Thread | None:
@@ -79,7 +70,7 @@ def _wait_for_saver() -> None:
         thread.join()
 
 
-def _copier(tensors: list[Tensor]) -> Callable[[], object]:
+def _copier(tensors: list[Tensor]) -> Callable[[], list[Tensor]]:
     """One plain memory copy, into buffers that are already mapped."""
     buffers = [tensor.detach().clone() for tensor in tensors]
     return lambda: [b.copy_(t.detach()) for b, t in zip(buffers, tensors, strict=True)]
@@ -90,13 +81,18 @@ def _tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 class _OwnLoop:
-    """One model and optimizer, which every way of saving takes turns on."""
+    """One model and optimizer, which every way of saving takes turns on.
+
+    Asking `steps` for the next one is what makes `Run` save. The first round is left out of the
+    figures, as it allocates each side's buffers.
+    """
 
     def __init__(self, setup: Setup, workload: workloads.Workload) -> None:
         self.model, self.optimizer = workload.build()
         self.folder = setup.new_folder()
         self._workload = workload
         self.train()
+        self._copy = _copier(_tensors(self.optimizer))
 
     def train(self) -> None:
         batch = self._workload.data[: self._workload.batch_size]
@@ -106,23 +102,23 @@ class _OwnLoop:
         return {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
 
     def while_idle(self, steps: Iterator[int], rounds: int) -> Seconds:
-        """Nothing trains here. Asking `steps` for the next one is what makes `Run` save."""
+        """Nothing trains here, so there is nothing for a copy to hide behind."""
         seconds: Seconds = defaultdict(list)
-        file, tensors = self.folder / "file", _tensors(self.optimizer)
+        file, tensors = self.folder / "file", self._copy()
 
         def write() -> None:
             with file.open("wb", buffering=0) as out:
                 for tensor in tensors:
-                    out.write(tensor.detach().numpy().data)
+                    out.write(tensor.numpy().data)
                 os.fsync(out.fileno())
 
         ways = {
-            "Run": lambda: next(steps),
-            "copy": _copier(tensors),
+            "Run": lambda: (next(steps), self.optimizer.step()),  # with no gradient, it only waits
+            "copy": self._copy,
             "torch.save": lambda: torch.save(self.state(), file),
             "write and fsync": write,
         }
-        for number in range(rounds):
+        for number in range(1 + rounds):
             for name in rotated(list(ways), number):
                 seconds[name].append(timed(ways[name]))
                 _wait_for_saver()
@@ -130,70 +126,68 @@ class _OwnLoop:
                 os.sync()
             events = map(json.loads, (self.folder / "run/events.jsonl").read_text().splitlines())
             saved = [event for event in events if event["event"] == "checkpoint"][-1]
-            in_background = saved["seconds"] - saved["blocked_seconds"]
-            seconds["durable"].append(seconds["Run"][-1] + in_background)
+            seconds["durable"].append(saved["seconds"])
         return {name: values[1:] for name, values in seconds.items()}
 
-    def while_training(self, steps: Iterator[int], rounds: int) -> Seconds:
-        """Train until each save is done, and compare with steps that had the machine alone."""
-        seconds: Seconds = defaultdict(list)
-        copying: list[Future] = []
-        waits: list[float] = []
+    def while_training(self, steps: Iterator[int], rounds: int, peers: list[str]) -> Seconds:
+        """Train until each save is done, and compare with steps that had the machine alone.
 
-        def before_update(*_: object) -> None:
-            while copying:
-                waits.append(timed(copying.pop().result))
+        A save blocks while it starts, and while the next update waits for its copy.
+        """
+        seconds: Seconds = defaultdict(list)
+        path, clock = self.folder / "distributed", []
 
         def ours() -> Callable[[], bool]:
             next(steps)
             return lambda: _saver() is None
 
-        def theirs(*, threaded: bool) -> Callable[[], Callable[[], bool]]:
-            stager = DefaultStager(StagingOptions(False, False, threaded, False))
-
-            def start() -> Callable[[], bool]:
-                path = self.folder / "distributed"
-                saving = async_save(
-                    self.state(), checkpoint_id=path, async_stager=stager, no_dist=True
-                )
-                if threaded:
-                    copying.append(saving.staging_completion)
-                    saving = saving.upload_completion
-                return lambda: saving.done() and saving.result() is not None
-
-            return start
-
-        self.optimizer.register_step_pre_hook(before_update)
-        ways = {"Run": ours, _STAGED: theirs(threaded=False), _THREADED: theirs(threaded=True)}
-        for number in range(rounds):
-            step = median(timed(self.train) for _ in range(_QUIET_STEPS))
-            seconds["step"].append(step)
+        ways = {"Run": ours}
+        register_optimizer_step_pre_hook(lambda *_: clock.append(perf_counter()))  # runs first
+        for name in peers:
+            peer = async_save.AsyncSave(name, self.state, path)
+            self.optimizer.register_step_pre_hook(peer.before_update)
+            ways[name] = peer.start
+        self.optimizer.register_step_pre_hook(lambda *_: clock.append(perf_counter()))
+        for number in range(1 + rounds):
+            seconds["copy"].append(timed(self._copy))
             for name in rotated(list(ways), number):
-                began = perf_counter()
+                step = median(timed(self.train) for _ in range(_QUIET_STEPS))
+                clock[:], count = [perf_counter()], 0
                 done = ways[name]()
-                waits[:], count = [perf_counter() - began], 0
+                clock.append(perf_counter())
                 while not (count and done()):
                     self.train()
                     count += 1
-                seconds[f"{name} lost"].append(perf_counter() - began - count * step)
-                seconds[name].append(sum(waits))
-                shutil.rmtree(self.folder / "distributed", ignore_errors=True)
+                seconds[f"{name} lost"].append(perf_counter() - clock[0] - count * step)
+                seconds[name].append(clock[1] - clock[0] + clock[3] - clock[2])
+                shutil.rmtree(path, ignore_errors=True)
                 os.sync()
+            seconds["step"].append(step)
         return {name: values[1:] for name, values in seconds.items()}
 
 
-def _under_run(setup: Setup, workload: workloads.Workload) -> tuple[Seconds, Seconds]:
-    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+def _under_run(
+    setup: Setup, workload: workloads.Workload, measure: Callable[..., Seconds], *arguments: Any
+) -> Seconds:
     loop = _OwnLoop(setup, workload)
     state = {"model": loop.model, "optimizer": loop.optimizer}
-    with surefoot.Run(loop.folder / "run", state, save_every=1, keep=1) as run:
+    with (
+        async_save.process_group(),
+        surefoot.Run(loop.folder / "run", state, save_every=1, keep=1) as run,
+    ):
         steps = run.steps(ENDLESS)
         next(steps)
-        results = loop.while_idle(steps, _rounds(setup)), loop.while_training(steps, _rounds(setup))
+        seconds = measure(loop, steps, *arguments)
         run.stop()
         next(steps, None)
     shutil.rmtree(loop.folder)
-    return results
+    return seconds
+
+
+def _on_one_core(setup: Setup, workload: workloads.Workload, *arguments: Any) -> Seconds:
+    """As when training takes every core: whatever a save does is then taken from training."""
+    pin()
+    return _under_run(setup, workload, _OwnLoop.while_training, *arguments)
 
 
 class _Stopwatch:
@@ -226,7 +220,7 @@ class _Stopwatch:
         self._ended = perf_counter()
 
 
-def _under_trainer(setup: Setup, workload: workloads.Workload, cycle: int) -> Seconds:
+def _under_trainer(setup: Setup, workload: workloads.Workload, cycle: int, rounds: int) -> Seconds:
     watch, model = _Stopwatch(cycle), workload.model()
     next(model.parameters()).register_post_accumulate_grad_hook(watch.gradient_arrives)
     register_optimizer_step_pre_hook(watch.update_begins)
@@ -240,7 +234,7 @@ def _under_trainer(setup: Setup, workload: workloads.Workload, cycle: int) -> Se
         callbacks=[watch],
         save_every=cycle,
         keep=1,
-    ).fit(workload.data, steps=cycle * (_rounds(setup) + 1))
+    ).fit(workload.data, steps=cycle * (rounds + 2))
     seconds: Seconds = {"blocked": [], "lost": [], "copy": watch.copies[1:-1]}
     for first in range(2 * cycle, len(watch.steps), cycle):
         steps, between = watch.steps[first : first + cycle], watch.between[first : first + cycle]

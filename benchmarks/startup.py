@@ -8,7 +8,8 @@ from pathlib import Path
 from benchmarks.figures import Figure, milliseconds, ratio
 from benchmarks.harness import Setup, timed
 
-# Building the first optimizer imports more of torch. That is counted for neither side.
+# Building the first optimizer imports more of torch. That is counted for neither side, except
+# for garbage collection: surefoot's import puts some off, which must not make it look free.
 _PROGRAM = """
 import gc, os, sys
 from time import perf_counter
@@ -16,20 +17,22 @@ began = perf_counter()
 import torch
 torch_seconds = perf_counter() - began
 
-full = []  # when each full garbage collection begins and ends
-gc.callbacks.append(lambda _, info: info["generation"] == 2 and full.append(perf_counter()))
 began = perf_counter()
-from surefoot import {name}
-import_seconds = perf_counter() - began
-collecting = sum(full[1::2]) - sum(full[::2])
+{load}
+seconds = perf_counter() - began
 
+times = []  # when each collection begins and ends
+gc.callbacks.append(lambda *_: times.append(perf_counter()))
 model, data = torch.nn.Linear(4, 1), torch.ones(8, 4)
 optimizer = torch.optim.SGD(model.parameters())
 model(data).sum().backward()
 optimizer.step()
+gc.callbacks.pop()
+seconds += sum(times[1::2]) - sum(times[::2])
+
 began = perf_counter()
 {use}
-print([torch_seconds, import_seconds + perf_counter() - began, collecting], flush=True)
+print([torch_seconds, seconds + perf_counter() - began], flush=True)
 os._exit(0)
 """
 _USES = {
@@ -48,21 +51,19 @@ Trainer(sys.argv[1], model, lambda model, x: model(x).sum(), batch_size=8).fit(d
 def measure(setup: Setup) -> list[Figure]:
     torch: dict[str, list[float]] = {name: [] for name in _USES}
     ours: dict[str, list[float]] = {name: [] for name in _USES}
-    collecting: list[float] = []
     status = []
-    for _ in range(setup.size(5, 1)):
+    for _ in range(setup.size(9, 1)):
+        _, without = json.loads(_python("-c", _PROGRAM.format(load="", use="")))
         for name, use in _USES.items():
             folder = setup.new_folder()
-            program = _PROGRAM.format(name=name, use=use)
-            theirs, added, collected = json.loads(_python("-c", program, folder))
-            collecting.append(collected / theirs)
+            program = _PROGRAM.format(load=f"from surefoot import {name}", use=use)
+            theirs, seconds = json.loads(_python("-c", program, folder))
             torch[name].append(theirs)
-            ours[name].append(added)
+            ours[name].append(seconds - without)
         status.append(timed(lambda folder=folder: _python("-m", "surefoot", "status", folder)))
     return [
         milliseconds("import torch", [seconds for each in torch.values() for seconds in each]),
         *(ratio(f"import {n}, and run one step", ours[n], torch[n], 0.1) for n in _USES),
-        Figure("of which a full garbage collection", collecting, "x"),
         ratio("surefoot status, the whole process", status, torch["Trainer"], 0.3),
     ]
 
