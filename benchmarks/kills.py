@@ -57,9 +57,10 @@ def measure(setup: Setup) -> list[Figure]:
     turns = [(n, seconds) for seconds in lives for n in names]
     with ThreadPoolExecutor(cores.qsize()) as pool:
         list(pool.map(compete, *zip(*turns, strict=True)))
+    rivals = [name for name in others if all(speeds[name])]
     return [
         *(Figure(name, speeds[name], " steps/h") for name in names),
-        *(ratio(f"Trainer over {name}", speeds["Trainer"], speeds[name]) for name in others),
+        *(ratio(f"Trainer over {name}", speeds["Trainer"], speeds[name]) for name in rivals),
     ]
 
 

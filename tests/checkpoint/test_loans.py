@@ -1,7 +1,8 @@
-"""Large weights and moments are copied after a save has returned. No write may reach that copy."""
+"""Large moments are copied after a save has returned. No write may reach that copy."""
 
 import threading
 
+import numpy as np
 import pytest
 import torch
 from support.training import kept, seeded
@@ -14,7 +15,7 @@ from surefoot.folder.folder import RunFolder
 
 pytestmark = pytest.mark.skipif(not KNOWN_TORCH, reason="nothing is borrowed with this torch")
 
-WIDTH = 256  # a weight is just large enough to be borrowed
+WIDTH = 256  # a moment is just large enough to be borrowed
 
 
 @pytest.fixture
@@ -53,111 +54,99 @@ def checkpoints(folder):
 
 
 def train(folder, prepare, **options):
-    """`prepare(model, optimizer)` gives what each step does before its forward pass."""
+    """`prepare(moment)` gives what each step does before its forward pass, from the second on."""
     model = seeded(build)
     optimizer = torch.optim.AdamW(model.parameters())
-    meddle, addresses = prepare(model, optimizer), set()
-    state = {"model": model, "optimizer": optimizer}
+    state, addresses, meddle = {"model": model, "optimizer": optimizer}, set(), None
     with surefoot.Run(folder, state, save_every=2, keep=9, progress=False, **options) as run:
         for step in run.steps(7):
-            meddle(step)
+            assert not any(map(torch._C._is_cow_tensor, model.parameters()))
+            if step:
+                moment = optimizer.state[model[0].weight]["exp_avg"]
+                meddle = meddle or prepare(moment)
+                meddle(step)
             model(torch.randn(4, WIDTH)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
-            addresses.add(model[0].weight.data_ptr())
-    assert not any(map(torch._C._is_cow_tensor, model.parameters()))
+            if step:
+                assert not torch._C._is_cow_tensor(moment)
+                addresses.add(moment.data_ptr())
     return checkpoints(folder), len(addresses)
 
 
-def nothing(model, optimizer):
+def nothing(moment):
     return lambda step: None
 
 
-def through_data(model, optimizer):
-    return lambda step: model[0].weight.data.mul_(0.9)
+def through_data(moment):
+    return lambda step: moment.data.mul_(0.9)
 
 
-def through_an_old_view_from_step_4(model, optimizer):
-    row = model[0].weight.detach()[3]
-    return lambda step: step >= 4 and row.add_(1)
+def through_a_new_array_at_step_4(moment):
+    return lambda step: step == 4 and moment.numpy().__imul__(0.9)
 
 
-def through_an_old_array(model, optimizer):
-    array = model[0].weight.detach().numpy()
+def through_an_old_view(moment):
+    row = moment[3]
+    return lambda step: row.add_(1)
+
+
+def through_an_old_array(moment):
+    array = moment.numpy()
     return lambda step: array.__imul__(0.9)
 
 
-def through_a_new_array_at_step_4(model, optimizer):
-    return lambda step: step == 4 and model[0].weight.detach().numpy().__imul__(0.9)
+def through_dlpack(moment):
+    alias = torch.from_dlpack(np.from_dlpack(moment.detach()))
+    return lambda step: alias.mul_(0.9)
 
 
-def in_shared_memory(model, optimizer):
-    model[0].share_memory()
+def in_shared_memory(moment):
+    moment.share_memory_()
     return lambda step: None
-
-
-def the_moments(model, optimizer):
-    return lambda step: step and optimizer.state[model[0].weight]["exp_avg"].data.zero_()
-
-
-def by_another_tensor(model, optimizer):
-    return lambda step: setattr(model[0].weight, "data", model[0].weight.data * 0.9)
 
 
 @pytest.mark.parametrize(
     ("prepare", "loans", "addresses"),
     [
-        (nothing, [6, 6, 6], 1),
-        (through_data, [5, 5, 5], 1),  # found in the first step, before any buffer exists
-        (through_an_old_view_from_step_4, [6, 6, 5], 2),
-        (through_an_old_array, [5, 5, 5], 1),
-        (through_a_new_array_at_step_4, [6, 6, 5], 2),
-        (in_shared_memory, [5, 5, 5], 1),
-        (the_moments, [6, 5, 5], 1),
-        (by_another_tensor, [6, 6, 6], None),
+        (nothing, [4, 4, 4], 1),
+        (through_data, [4, 3, 3], 2),
+        (through_a_new_array_at_step_4, [4, 4, 3], 2),
+        (through_an_old_view, [3, 3, 3], 1),
+        (through_an_old_array, [3, 3, 3], 1),
+        (through_dlpack, [3, 3, 3], 1),
+        (in_shared_memory, [3, 3, 3], 1),
     ],
 )
 def test_checkpoints_equal_those_of_blocking_saves(tmp_path, put_off, prepare, loans, addresses):
     blocking, _ = train(tmp_path / "blocking", prepare, background_save=False)
-    overlapped, found = train(tmp_path / "overlapped", prepare)
     assert list(blocking) == [0, 2, 4, 6, 7]
-    assert overlapped == blocking
+    assert train(tmp_path / "overlapped", prepare) == (blocking, addresses)
     assert put_off == loans
-    assert addresses in (found, None)
-
-
-def test_nothing_is_borrowed_from_a_loop_that_updates_by_hand(tmp_path, put_off):
-    model = seeded(build)
-    with surefoot.Run(tmp_path, {"model": model}, save_every=1, progress=False) as run:
-        for _ in run.steps(3):
-            model[0].weight.data.add_(1)
-    assert put_off == [0, 0]
 
 
 def test_saves_with_no_update_between_them_move_nothing(tmp_path, put_off):
     model = seeded(build)
-    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
-    address = model[0].weight.data_ptr()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(WIDTH)).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    moment = optimizer.state[model[0].weight]["exp_avg"]
+    address, state = moment.data_ptr(), {"model": model, "optimizer": optimizer}
     with surefoot.Run(tmp_path, state, save_every=1, progress=False) as run:
         for _ in run.steps(4):
             pass
-    assert put_off == [2, 2, 2]
-    assert model[0].weight.data_ptr() == address
+    assert put_off == [4, 4, 4]
+    assert moment.data_ptr() == address
 
 
-@pytest.mark.parametrize("optimizer", [{"name": "AdamW"}, torch.optim.AdamW])
-def test_a_trainer_borrows_the_weights_that_its_forward_pass_only_reads(
-    tmp_path, put_off, optimizer
-):
+@pytest.mark.parametrize(("optimizer", "loans"), [({"name": "AdamW"}, 0), (torch.optim.AdamW, 4)])
+def test_a_trainer_borrows_the_state_that_code_could_reach(tmp_path, put_off, optimizer, loans):
     def fit(folder, **options):
-        def model():
-            return nn.Sequential(nn.Embedding(WIDTH, WIDTH, max_norm=1.0), *build())
-
         options |= {"optimizer": optimizer, "batch_size": 8, "save_every": 2, "keep": 9}
-        fitting = surefoot.Trainer(folder, model, lambda m, x: m(x).sum(), seed=0, **options)
-        fitting.fit(torch.arange(WIDTH), steps=5)
+        fitting = surefoot.Trainer(folder, build, lambda m, x: m(x).sum(), seed=0, **options)
+        fitting.fit(torch.eye(WIDTH), steps=5)
         return checkpoints(folder)
 
     assert fit(tmp_path / "overlapped") == fit(tmp_path / "blocking", background_save=False)
-    # The state of a named optimizer needs no loan, as no code of the user's can reach it.
-    assert put_off == [2 if isinstance(optimizer, dict) else 8] * 2
+    assert put_off == [loans] * 2

@@ -1,6 +1,8 @@
 """What each form of the loop promises about steps, saves and the log."""
 
 import logging
+import threading
+import time
 import warnings
 
 import pytest
@@ -11,6 +13,7 @@ from torch.utils.data import TensorDataset
 
 import surefoot
 from surefoot import Run, SurefootError
+from surefoot.checkpoint.saver import Saver
 
 DATA = TensorDataset(torch.arange(40.0).reshape(10, 4) / 40)
 
@@ -301,6 +304,28 @@ def test_saves_by_time(tmp_path, save_every, monkeypatch):
             if len(events(tmp_path, "checkpoint")) > 3:
                 run.stop()
     assert run.step < 10**7
+
+
+def test_no_automatic_save_is_due_while_the_last_is_being_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("surefoot.run.pace._PRIOR_SECONDS", 1e-9)
+    write, released, writes = Saver._write, threading.Event(), []
+
+    def slowly(self, *arguments):
+        writes.append(1)
+        assert len(writes) == 1 or released.wait(30)
+        return write(self, *arguments)
+
+    monkeypatch.setattr(Saver, "_write", slowly)
+    run, _ = counting(tmp_path, save_every="auto")
+    steps_meanwhile = 0
+    with run:
+        for _ in run.steps(10**7):
+            time.sleep(0.01)
+            steps_meanwhile += len(writes) == 2
+            if steps_meanwhile == 100:
+                released.set()
+                run.stop()
+    assert len(writes) == 3
 
 
 @pytest.mark.parametrize("crash_at", [1, 2, 5])

@@ -41,11 +41,6 @@ class Buffers:
         self._copied: list[torch.cuda.Event] = []
         self._under_way: list[tuple[torch.device, torch.cuda.Event, Pairs]] = []
 
-    def try_loans(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            if self.loans.borrow(tensor) is not None:
-                self.unsettled = True
-
     def hold(self, snapshot: Snapshot, steady: tuple[str, ...] = ()) -> None:
         """Replace each part's data by a copy. Call `wait` before reading the copies.
 

@@ -3,7 +3,7 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -60,8 +60,6 @@ class Saver:
         self.exempt: Collection[str] = ()  # tensors that may be non-finite
         # Tensors whose names start so change only after `settle`, so their copy need not block.
         self.steady: tuple[str, ...] = ()
-        # Their updates come after `settle`. Their weights and state are borrowed until then.
-        self.optimizers: Sequence[Optimizer] = ()
         self.last: Saved | None = None
         self.failure: BaseException | None = None
         self._folder = folder
@@ -72,6 +70,19 @@ class Saver:
         self._buffers = Buffers()
         self._settling_seconds = 0.0
         self._thread: threading.Thread | None = None
+
+    @property
+    def busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    @property
+    def unsettled(self) -> bool:
+        return self._buffers.unsettled
+
+    def lend(self, optimizers: Iterable[Optimizer]) -> None:
+        """Before a snapshot: its save may borrow the state of these, until `settle`."""
+        self.settle()
+        self._buffers.loans.allow(optimizers)
 
     def save(
         self,
@@ -93,7 +104,6 @@ class Saver:
         keys = {part.key for part in shared}
         changing = replace(snapshot, parts=[p for p in snapshot.parts if p.key not in keys])
         if not block:
-            self._buffers.loans.allow(self.optimizers)
             self._buffers.hold(changing if self.frozen.on_disk else snapshot, self.steady)
         blocked, self._settling_seconds = time.perf_counter() - began, 0.0
 
@@ -115,14 +125,6 @@ class Saver:
             # A daemon: a save that is cut short leaves only litter, and Ctrl-C must not wait.
             self._thread = threading.Thread(target=work, name="surefoot-save", daemon=True)
             self._thread.start()
-
-    def try_loans(self) -> None:
-        """Borrow for one step and copy nothing, to find what a forward pass would move.
-
-        A move takes memory. Found at a save, that would come on top of the save's own buffers.
-        """
-        if self._background:
-            self._buffers.try_loans(self._buffers.loans.allow(self.optimizers))
 
     def settle(self) -> float:
         """Call before an update. Returns the seconds that it waited for the last save's copy."""

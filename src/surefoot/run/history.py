@@ -60,6 +60,7 @@ class History:
         self.saved_step = 0
         self.untrained = True
         self.rollback_window: int | None = None
+        self.lenders: list[Optimizer] = []  # those whose every update follows `saver.settle`
         self._folder, self._options, self._group, self._journal = folder, options, group, journal
         self._settings: dict[str, Any] = {}
         self._origin: Origin | None = None
@@ -195,6 +196,7 @@ class History:
         }
         if self._note_reshaped():
             run["reshaped"] = sorted(self._reshaped)
+        self.saver.lend(self.lenders)
         self.saver.save(step, self.snapshot(), run, self._tidier(self.best.steps), block=block)
         self.saved_step = step
 

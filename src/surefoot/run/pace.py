@@ -3,7 +3,7 @@
 import math
 import time
 
-from surefoot.checkpoint.saver import Saved
+from surefoot.checkpoint.saver import Saver
 from surefoot.run.options import Options
 
 # Until a run has failed, expect one failure in this time.
@@ -34,12 +34,14 @@ class Pace:
         self.due_step = _next_multiple(step, self._options.cadence.steps)
         self.permanent_step = _next_multiple(step, self._options.keep_every)
 
-    def due_time(self, last: Saved | None) -> float:
+    def due_time(self, saver: Saver) -> float:
         """On the monotonic clock."""
         cadence = self._options.cadence
         if cadence.auto:
+            if saver.busy:
+                return math.inf  # its cost is not known yet, and another would only wait for it
             # With no save measured yet, take one soon.
-            cost = last.seconds if last else 0.01
+            cost = saver.last.seconds if saver.last else 0.01
             return self._saved_at + young_daly(cost, self.trained_seconds, self.failures)
         return self._saved_at + (cadence.seconds or math.inf)
 

@@ -99,9 +99,8 @@ class Run:
                 conditions={},
             )
             self._session = stack.enter_context(session)
-            session.history.saver.optimizers = self._gradients.hookable
             for optimizer in self._gradients.hookable:
-                stack.enter_context(optimizer.register_step_pre_hook(session.before_update))
+                stack.enter_context(session.borrow_from(optimizer))
             self._exits = stack.pop_all()
         self._options, self._loop = replace(self._options, fresh=False), None
         if group.size > 1 and group.rank == 0:

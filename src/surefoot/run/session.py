@@ -11,13 +11,14 @@ from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from surefoot.checkpoint.saver import NonFinite
 from surefoot.data import Cursor, Purpose, reseed
 from surefoot.errors import Stopped
 from surefoot.folder.folder import RunFolder
 from surefoot.group import Group
-from surefoot.run.anchors import anchors
 from surefoot.run.history import History
 from surefoot.run.journal import Journal
 from surefoot.run.options import Options, Target
@@ -86,8 +87,6 @@ class Session:
         self._wake = 0.0
         self._out_of_time = self._save_due = self._ends_epoch = False
         self._progress: Progress | None = None
-        self._anchors: list[torch.Tensor] = []
-        self._anchor_step = 1  # by when the optimizers have made their state
         self._undo = contextlib.ExitStack()
 
     # Starting
@@ -120,7 +119,6 @@ class Session:
         self.journal.newest = dict(manifest.run.get("metrics") or {})
         self.finished = self.stop_asked = self.save_asked = self._save_due = False
         self._pace.restart(self.step)
-        self._anchors, self._anchor_step = [], self.step + 1
 
     def is_done(self, target: Target) -> bool:
         """Whether the restored run has nothing left to do."""
@@ -157,7 +155,6 @@ class Session:
         if self.options.progress and self.group.rank == 0:
             self._progress = Progress(self.step, total_steps)
         self._pace.restart(self.step)
-        history.saver.try_loans()
         self._looping = True
         self._watchdog.feed(_TICK_SECONDS)
 
@@ -197,7 +194,7 @@ class Session:
             self.wants_attention()
 
     def _tick(self) -> None:
-        now, due = time.monotonic(), self._pace.due_time(self.history.saver.last)
+        now, due = time.monotonic(), self._pace.due_time(self.history.saver)
         self._save_due = self._save_due or now >= due
         self._out_of_time = now >= self._deadline
         self._wake = min(now + _TICK_SECONDS, due, self._deadline)
@@ -250,8 +247,6 @@ class Session:
         step, cursor, ends_epoch = self.step, self.cursor, self._ends_epoch
         self.journal.samples += samples
         self.journal.end_step(step)
-        if step == self._anchor_step:
-            self._anchors = anchors(self.history.saver.optimizers)
         if asks.save_failed:
             self.history.saver.wait()
         if asks.stop or self.target.reached(step, cursor):
@@ -294,10 +289,16 @@ class Session:
         if self.start.announced:
             self.journal.seconds["save"] += time.perf_counter() - began
 
-    def before_update(self, *_: object) -> None:
-        """An optimizer's hook: let the last save finish its copy."""
-        if waited := self.history.saver.settle():
-            self.journal.seconds["save"] += waited
+    def borrow_from(self, optimizer: Optimizer) -> RemovableHandle:
+        """Let saves copy its state during the next step, by making its updates wait for that."""
+        saver, seconds = self.history.saver, self.journal.seconds
+
+        @torch.compiler.disable  # the user may have compiled the optimizer's step
+        def settle() -> None:
+            seconds["save"] += saver.settle()
+
+        self.history.lenders.append(optimizer)
+        return optimizer.register_step_pre_hook(lambda *_: settle() if saver.unsettled else None)
 
     def roll_back(self, at_most: int, reason: str) -> None:
         """Go back to the newest sound checkpoint up to a step."""
@@ -346,7 +347,7 @@ class Session:
         reseed(self.seed, self.step, 0, Purpose.BETWEEN)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._looping, self._anchors = False, []
+        self._looping = False
         ending: Any = "finished" if self.finished else "stopped"
         if isinstance(error, Exception):
             ending = "failed"

@@ -95,11 +95,10 @@ class Fitting:
         )
         self.session.history.rollback_window = settings.spike.window if settings.spike else None
         if strategy.steady_optimizers:
-            # The weights are not steady, as a forward pass may change them. They are borrowed.
+            # Not the weights: a forward pass may change them, through .data without a trace.
             names = (name for stage in engine.stages for name in stage.private_state)
-            saver = self.session.history.saver
-            saver.steady = tuple(names)
-            saver.optimizers = [stage.learner.optimizer for stage in engine.stages]
+            self.session.history.saver.steady = tuple(names)
+            self.session.history.lenders = [stage.learner.optimizer for stage in engine.stages]
         self._stepper = Stepper(engine, self.session, self._guard, self._metrics)
 
     def run(self, data: Any, loading: Loading) -> None:

@@ -44,6 +44,9 @@ class Pass:
     """What each micro-batch gave for the metrics."""
     unit: float | None = None
     """The gradient is the weighted sum over this; None if it is the weighted mean already."""
+    graph: Tensor | None = None
+    """The spent graph, kept through a CPU's update as a plain loop keeps it. While it refers to the
+    parameters, torch need not take the GIL to count references at each operation on them."""
 
     def add(self, loss: Loss, weight: Any) -> None:
         self.terms += terms_of(loss, weight)
@@ -106,6 +109,8 @@ class Passes:
                     result.add(loss, weight)
                 else:
                     self._backup.put_back()
+        if batch.count == 1 and not (self._moves_data or self._checkpointing):
+            result.graph = loss.value
         return result
 
     def evaluate(self, objective: Objective, batch: Batch, info: Info, result: Pass) -> None:
