@@ -12,13 +12,14 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks import loops, workloads
 from benchmarks.figures import Figure, milliseconds, ratio
-from benchmarks.harness import Contestant, Setup, Tick, race
+from benchmarks.harness import Contestant, Setup, Tick, keep_freed_memory, race
 from benchmarks.workloads import Workload
 
 PROCESSES = 2
 
 
 def measure(setup: Setup) -> list[Figure]:
+    keep_freed_memory()
     figures = []
     for kind, workload, steps in (
         ("MLP", workloads.mlp(by_sample=True), setup.size(16, 2)),

@@ -144,6 +144,17 @@ def pin(index: int = 0) -> None:
     os.sched_setaffinity(0, {cores[index % len(cores)]})
 
 
+def keep_freed_memory() -> None:
+    """Stop glibc from handing memory back between steps, here and in forks.
+
+    Whether it can depends on what happens to lie at the top of the heap. That luck is worth up to
+    a tenth of an `lm` step in page faults, to any contestant, and repeats in every fork.
+    """
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**30)
+    ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)
+
+
 def timed(work: Callable[[], object]) -> float:
     began = time.perf_counter()
     work()

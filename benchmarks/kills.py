@@ -20,7 +20,7 @@ from benchmarks import loops, peers, workloads
 from benchmarks.figures import Figure, ratio
 from benchmarks.harness import Setup, pin
 
-# Near the best interval for a save of 30 ms and a failure every 30 s, by Young and Daly's rule.
+# Near the best for every contestant by Young and Daly's rule, as their saves cost 10 to 25 ms.
 _SAVE_EVERY = 25
 _OURS = {
     "Trainer": partial(loops.trainer, save_every=_SAVE_EVERY),

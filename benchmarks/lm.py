@@ -4,11 +4,12 @@ from pathlib import Path
 
 from benchmarks import loops, peers, workloads
 from benchmarks.figures import Figure, milliseconds, ratio
-from benchmarks.harness import Setup, race
+from benchmarks.harness import Setup, keep_freed_memory, race
 from benchmarks.loops import contestant
 
 
 def measure(setup: Setup) -> list[Figure]:
+    keep_freed_memory()
     workload = workloads.lm(tiny=setup.quick)
     return _fixed_lengths(setup, workload) + _varied_lengths(setup, workload)
 
