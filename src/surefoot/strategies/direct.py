@@ -1,6 +1,6 @@
 """`loss.backward()` and `optimizer.step()`, without the Python around them where it does nothing.
 
-On a small model that Python takes 8% of a step. The kernels, and so the bits, are the same.
+On a small model that Python takes about 8% of a step. The kernels, and so the bits, are the same.
 Whatever could tell the difference gets torch's usual path: hooks, a profiler, a tensor subclass,
 a function mode, a patched method, or a release of torch whose insides have not been read.
 """
