@@ -150,3 +150,21 @@ def test_a_trainer_borrows_the_state_that_code_could_reach(tmp_path, put_off, op
 
     assert fit(tmp_path / "overlapped") == fit(tmp_path / "blocking", background_save=False)
     assert put_off == [loans] * 2
+
+
+def test_two_optimizers_that_update_at_other_steps(tmp_path, put_off):
+    def train(folder, **options):
+        model = seeded(build)
+        first, second = (torch.optim.AdamW(model[index].parameters()) for index in (0, 2))
+        state = {"model": model, "first": first, "second": second}
+        with surefoot.Run(folder, state, save_every=3, keep=9, progress=False, **options) as run:
+            for step in run.steps(10):
+                model(torch.randn(4, WIDTH)).square().mean().backward()
+                for optimizer, every in ((first, 2), (second, 3)):
+                    if step % every == 0:
+                        optimizer.step()
+                        optimizer.zero_grad()
+        return checkpoints(folder)
+
+    assert train(tmp_path / "overlapped") == train(tmp_path / "blocking", background_save=False)
+    assert put_off and set(put_off) == {4}

@@ -347,3 +347,28 @@ def test_gradients_that_the_loop_keeps_after_an_update_are_saved(tmp_path, crash
         job(tmp_path / "b", crash_at)
     job(tmp_path / "b")
     assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+
+
+@pytest.mark.parametrize("crash_at", [4, 5, 6])
+def test_a_loop_may_begin_to_keep_its_gradients_part_of_the_way(tmp_path, crash_at):
+    def job(folder, crash_at=None):
+        model = seeded(lambda: nn.Linear(4, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        state = {"model": model, "optimizer": optimizer}
+        with Run(folder, state, seed=0, save_every=1, progress=False) as run:
+            for step in run.steps(8):
+                if step == crash_at:
+                    raise Crash
+                model(torch.randn(4)).square().sum().backward()
+                optimizer.step()
+                if step < 3:
+                    optimizer.zero_grad()
+
+    job(tmp_path / "a")
+    with pytest.raises(Crash):
+        job(tmp_path / "b", crash_at)
+    job(tmp_path / "b")
+    assert (
+        surefoot.status(tmp_path / "b")["fingerprint"]
+        == surefoot.status(tmp_path / "a")["fingerprint"]
+    )

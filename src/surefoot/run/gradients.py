@@ -51,7 +51,8 @@ class Gradients(Entry):
         if len(self._optimizers) == 1:
             before = self._used[0][0]() if self._used else None
             self._used = self._stamps()
-            self._updates += 1
+            # A loop that begins to keep its gradients is new to us again.
+            self._updates = self._updates + 1 if self._lingering else 0
             self._kept = self._kept or (bool(self._used) and self._used[0][0]() is before)
 
     def _stamps(self) -> list[tuple[weakref.ref[Tensor], int]]:
@@ -62,7 +63,7 @@ class Gradients(Entry):
                 if (grad := parameter.grad) is not None:
                     stamps.append((weakref.ref(grad), grad._version))
                     if not self._lingering:
-                        # The loop will drop them all. If it does not, the rest are saved.
+                        # The loop will drop them all. If it does not, they are saved.
                         return stamps
         return stamps
 
