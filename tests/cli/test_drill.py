@@ -89,7 +89,8 @@ def test_a_real_command_with_an_unseeded_model_passes(script, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tempfile.tempdir", str(scratch))
-        out = surefoot("drill", "--kills", 1, "--", sys.executable, script, "{}").ok().out
+        flags = ("--kills", 1, "--seed", 1)  # some seeds aim at the last step, and may miss
+        out = surefoot("drill", *flags, "--", sys.executable, script, "{}").ok().out
     assert "PASSED: the same bits after 1 kill." in out
     assert "with no effect: clock" in out
     assert not list(scratch.glob("surefoot-drill-*"))

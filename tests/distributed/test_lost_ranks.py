@@ -12,10 +12,11 @@ from support.distributed_scenarios import by_tokens, train
 from support.processes import die, wait_until
 
 import surefoot
+from surefoot.checkpoint.saver import Saver
 from surefoot.errors import StorageError
 from surefoot.folder.staging import Staging
 from surefoot.group import join
-from surefoot.group.watch import SAVE_PATIENCE
+from surefoot.group.watch import SAVE_PATIENCE, Watch
 
 TIMEOUT = 4
 
@@ -65,6 +66,26 @@ def test_a_frozen_rank_is_named(tmp_path, victim):
     """Rank 0 holds the store, through which the others would ask."""
     for output in failing(tmp_path, victim, freeze, env={"SUREFOOT_TIMEOUT": TIMEOUT}):
         assert f"stops. Rank {victim}" in output
+
+
+def test_a_rank_that_freezes_during_a_save_ends_the_job_in_time(tmp_path, monkeypatch):
+    """The saving thread learns of it first, while the training thread is still stuck."""
+    check, end = Saver._check, Watch._end
+
+    def slow_on_rank_0(self, step, snapshot):
+        if step and os.environ["RANK"] == "0":
+            hang()
+        check(self, step, snapshot)
+
+    def after_rank_0(self):
+        time.sleep(1.5 * self._rank)
+        end(self)
+
+    monkeypatch.setattr(Saver, "_check", slow_on_rank_0)
+    monkeypatch.setattr(Watch, "_end", after_rank_0)
+    env = {"SUREFOOT_TIMEOUT": TIMEOUT}
+    for output in failing(tmp_path, 2, lambda: (time.sleep(0.5), freeze()), env=env):
+        assert "Rank 2" in output
 
 
 @pytest.mark.parametrize(

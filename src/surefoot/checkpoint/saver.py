@@ -18,6 +18,7 @@ from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import FileRecord, Manifest, Piece, TensorRecord
 from surefoot.folder.staging import Staging
 from surefoot.group import Group
+from surefoot.group.watch import SAVING_THREAD
 
 
 class NonFinite(TrainingError):
@@ -123,7 +124,7 @@ class Saver:
             self.wait()
         else:
             # A daemon: a save that is cut short leaves only litter, and Ctrl-C must not wait.
-            self._thread = threading.Thread(target=work, name="surefoot-save", daemon=True)
+            self._thread = threading.Thread(target=work, name=SAVING_THREAD, daemon=True)
             self._thread.start()
 
     def settle(self) -> float:

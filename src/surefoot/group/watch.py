@@ -21,6 +21,7 @@ from surefoot.group.board import Board
 DEFAULT_SECONDS = 600.0
 SAVE_PATIENCE = 6
 """A process may lag this many times longer while it writes a checkpoint."""
+SAVING_THREAD = "surefoot-save"
 VERDICT_SECONDS = 8.0
 """How long after the timeout the job has ended, at most."""
 
@@ -82,7 +83,8 @@ class Watch:
 
     def explain(self) -> str | None:
         """After a collective has failed: whose fault it is, if that can be told."""
-        self._told = True
+        # The saving thread's error ends nothing: the training thread may still be stuck.
+        self._told = self._told or threading.current_thread().name != SAVING_THREAD
         if self.verdict is None and self._host_left:
             self.verdict = "Rank 0 has exited while the others wait for it."
         if self.verdict is None:
