@@ -10,8 +10,24 @@ import time
 from pathlib import Path
 
 NAMES = (
-    *("mlp", "lm", "instructions", "profile", "ddp"),
-    *("save", "memory", "resume", "startup", "scale", "kills"),
+    "mlp",
+    "lm",
+    "integrations",
+    "ddp",
+    "strategies",
+    "save",
+    "memory",
+    "large",
+    "resume",
+    "steering",
+    "checks",
+    "startup",
+    "scale",
+    "kills",
+    "copies",
+    "corpus",
+    "s3",
+    "ranks",
 )
 
 
@@ -22,6 +38,9 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--no-peers", action="store_true", help="leave out the other trainers")
     parser.add_argument(
         "--cpu-time", action="store_true", help="time steps in CPU seconds, on a busy machine"
+    )
+    parser.add_argument(
+        "--heats", type=int, help="at most this many, for a quicker, rougher figure"
     )
     # Not the temporary folder, which is often in memory, where fsync is free.
     parser.add_argument("--folder", type=Path, default=Path("runs"), help="where to write")
@@ -49,7 +68,9 @@ def main(argv: list[str] | None = None) -> None:
     for name in args.names or NAMES:
         module, began = importlib.import_module(f"benchmarks.{name}"), time.monotonic()
         with tempfile.TemporaryDirectory(prefix="benchmark-", dir=args.folder) as folder:
-            setup = Setup(Path(folder).resolve(), args.quick, not args.no_peers, args.cpu_time)
+            setup = Setup(
+                Path(folder).resolve(), args.quick, not args.no_peers, args.cpu_time, args.heats
+            )
             figures = in_fork(module.measure, setup)
         print(f"\n## {name} ({time.monotonic() - began:.0f} s)\n\n{table(figures)}", flush=True)
 

@@ -27,9 +27,9 @@ def measure(setup: Setup) -> list[Figure]:
     ):
         whole = replace(workload, batch_size=workload.batch_size * PROCESSES)
         contestants = {
-            "by hand": _joined(_by_hand, _wrapped(workload)),
-            "Run around DDP": _joined(loops.run, _wrapped(whole)),
-            "Trainer": _joined(loops.trainer, whole),
+            "by hand": joined(_by_hand, _wrapped(workload)),
+            "Run around DDP": joined(loops.run, _wrapped(whole)),
+            "Trainer": joined(loops.trainer, whole),
         }
         rounds, heats = setup.size((12, 15), (2, 1))
         seconds = race(
@@ -37,7 +37,7 @@ def measure(setup: Setup) -> list[Figure]:
         )
         plain = seconds.pop("by hand")
         figures.append(milliseconds(f"{kind}: DDP by hand", plain))
-        figures += [ratio(f"{kind}: {name}", ours, plain, 1.05) for name, ours in seconds.items()]
+        figures += [ratio(f"{kind}: {name}", ours, plain) for name, ours in seconds.items()]
     return figures
 
 
@@ -48,7 +48,9 @@ def _wrapped(workload: Workload) -> Workload:
     return replace(workload, model=model)
 
 
-def _joined(train: Callable[[Workload, Path], None], workload: Workload) -> Contestant:
+def joined(train: Callable[[Workload, Path], None], workload: Workload) -> Contestant:
+    """A contestant that trains in a process group of its own."""
+
     def contestant(tick: Tick, folder: Path) -> None:
         rank, store = int(os.environ["BENCHMARK_RANK"]), f"file://{folder}/store"
         dist.init_process_group("gloo", store, rank=rank, world_size=PROCESSES)

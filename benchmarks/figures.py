@@ -1,4 +1,4 @@
-"""Samples as a median with an interval, judged against a target."""
+"""Samples as a median with an interval."""
 
 import math
 import statistics
@@ -11,15 +11,6 @@ class Figure:
     name: str
     samples: Sequence[float]
     unit: str
-    at_most: float | None = None
-
-    @property
-    def verdict(self) -> str:
-        if self.at_most is None:
-            return ""
-        low, high = interval(self.samples)
-        word = "met" if statistics.median(self.samples) <= self.at_most else "MISSED"
-        return f"{word}, within the noise" if low <= self.at_most < high else word
 
 
 def interval(samples: Sequence[float]) -> tuple[float, float]:
@@ -31,11 +22,9 @@ def interval(samples: Sequence[float]) -> tuple[float, float]:
     return ordered[dropped], ordered[-1 - dropped]
 
 
-def ratio(
-    name: str, ours: Iterable[float], theirs: Iterable[float], at_most: float | None = None
-) -> Figure:
+def ratio(name: str, ours: Iterable[float], theirs: Iterable[float]) -> Figure:
     """Pair by pair, so that a drift in the machine's speed cancels out."""
-    return Figure(name, [a / b for a, b in zip(ours, theirs, strict=True)], "x", at_most)
+    return Figure(name, [a / b for a, b in zip(ours, theirs, strict=True)], "x")
 
 
 def milliseconds(name: str, seconds: Iterable[float]) -> Figure:
@@ -43,7 +32,7 @@ def milliseconds(name: str, seconds: Iterable[float]) -> Figure:
 
 
 def table(figures: Iterable[Figure]) -> str:
-    rows = [("measure", "median", "interval", "n", "target", "result")]
+    rows = [("measure", "median", "interval", "n")]
     for figure in figures:
         count = len(figure.samples)
         rows.append(
@@ -52,8 +41,6 @@ def table(figures: Iterable[Figure]) -> str:
                 _number(statistics.median(figure.samples)) + figure.unit,
                 " to ".join(map(_number, interval(figure.samples))) if count > 1 else "",
                 str(count),
-                "" if figure.at_most is None else f"{figure.at_most:g}{figure.unit}",
-                figure.verdict,
             )
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -28,6 +28,7 @@ class Setup:
     quick: bool
     peers: bool
     cpu_time: bool
+    most_heats: int | None = None
 
     def size(self, full: T, quick: T) -> T:
         return quick if self.quick else full
@@ -37,7 +38,7 @@ class Setup:
 
     def has_peer(self, module: str) -> bool:
         if self.peers and find_spec(module) is None:
-            print(f'{module} is left out. To add it: pip install ".[bench]"', flush=True)
+            print(f"{module} is left out. docs/benchmarks.md says how to add it.", flush=True)
             return False
         return self.peers
 
@@ -95,7 +96,7 @@ def race(
 
         return work
 
-    for heat in range(heats):
+    for heat in range(min(heats, setup.most_heats or heats)):
         with contextlib.ExitStack() as stack:
             pipes = {}
             for name, contestant in contestants.items():
@@ -178,10 +179,14 @@ class Peak:
     """The most resident memory since it was made, beyond what there was then."""
 
     def __init__(self) -> None:
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed could be used again unseen
-        Path("/proc/self/clear_refs").write_text("5")
+        self.forget()
         self._before = _counter("status", "VmRSS")
         self._mapped_before = _counter("status", "RssFile")
+
+    def forget(self) -> None:
+        """From now on, leave out the peaks so far."""
+        ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed could be used again unseen
+        Path("/proc/self/clear_refs").write_text("5")
 
     @property
     def bytes(self) -> int:

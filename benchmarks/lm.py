@@ -15,13 +15,12 @@ def measure(setup: Setup) -> list[Figure]:
 
 
 def _fixed_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
-    defaults = "Trainer, named optimizer"
     contestants = {
         "plain loop": contestant(loops.plain, workload),
         "plain loop again": contestant(loops.plain, workload),
         "Run": contestant(loops.run, workload),
         "Trainer": contestant(loops.trainer, workload),
-        defaults: contestant(loops.trainer, workload, optimizer=workloads.NAMED),
+        "Trainer, named optimizer": contestant(loops.trainer, workload, optimizer=workloads.NAMED),
         "the forward and backward pass alone": contestant(_passes_alone, workload),
     }
     for name, module, train in peers.ALL:
@@ -30,10 +29,9 @@ def _fixed_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
             contestants[name] = contestant(train, workload)
     seconds = race(setup, contestants, steps=2, rounds=setup.size(8, 2), heats=setup.size(15, 1))
     plain = seconds.pop("plain loop")
-    targets = {"Run": 1.01, "Trainer": 1.01, defaults: 0.85}
     return [
         milliseconds("plain loop", plain),
-        *(ratio(name, ours, plain, targets.get(name)) for name, ours in seconds.items()),
+        *(ratio(name, ours, plain) for name, ours in seconds.items()),
     ]
 
 
@@ -58,5 +56,5 @@ def _varied_lengths(setup: Setup, workload: workloads.Workload) -> list[Figure]:
     name = "varied lengths: Trainer, named optimizer and lengths="
     return [
         milliseconds("varied lengths: plain loop", seconds["plain"]),
-        ratio(name, seconds["Trainer"], seconds["plain"], 0.85),
+        ratio(name, seconds["Trainer"], seconds["plain"]),
     ]

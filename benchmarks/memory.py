@@ -25,10 +25,10 @@ def measure(setup: Setup) -> list[Figure]:
     return [
         Figure("the state", [state / 1e6], " MB"),
         # To two places: the saving thread's stack and the manifest take a little more.
-        Figure("extra to save, in copies of the state", [round(in_background / state, 2)], "x", 1),
-        Figure("the same with background_save=False", [round(in_place / state, 2)], "x", 0),
-        Figure("extra to load, in largest tensors", [loading / largest], "x", 1),
-        Figure("bytes written with 99% of the weights frozen", [100 * frozen], "%", 5),
+        Figure("extra to save, in copies of the state", [round(in_background / state, 2)], "x"),
+        Figure("the same with background_save=False", [round(in_place / state, 2)], "x"),
+        Figure("extra to load, in largest tensors", [loading / largest], "x"),
+        Figure("bytes written with 99% of the weights frozen", [100 * frozen], "%"),
     ]
 
 

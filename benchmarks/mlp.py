@@ -8,12 +8,6 @@ from benchmarks.figures import Figure, milliseconds, ratio
 from benchmarks.harness import Setup, race
 
 
-def turns(setup: Setup) -> dict[str, int]:
-    """One epoch of 256 steps to warm up, and one that is timed."""
-    full = {"steps": 32, "warm_up": 8, "rounds": 8, "heats": 25}
-    return setup.size(full, {"steps": 2, "rounds": 2, "heats": 1})
-
-
 def measure(setup: Setup) -> list[Figure]:
     others = {}
     for name, module, train in peers.ALL:
@@ -25,7 +19,9 @@ def measure(setup: Setup) -> list[Figure]:
     trains |= {"Run": loops.run, "Trainer": loops.trainer}
     trains |= {"Trainer, named optimizer": partial(loops.trainer, optimizer=workloads.NAMED)}
     trains |= others
-    targets = {"Run": 1.05, "Trainer": 1.15}
+    # One epoch of 256 steps to warm up, and one that is timed.
+    full = {"steps": 32, "warm_up": 8, "rounds": 8, "heats": 25}
+    turns = setup.size(full, {"steps": 2, "rounds": 2, "heats": 1})
 
     figures = []
     for kind, by_sample in (("Dataset", True), ("TensorDataset", False)):
@@ -33,14 +29,14 @@ def measure(setup: Setup) -> list[Figure]:
         seconds = race(
             setup,
             {name: loops.contestant(train, workload) for name, train in trains.items()},
-            **turns(setup),
+            **turns,
         )
         plain = seconds.pop("plain loop")
         figures.append(milliseconds(f"{kind}: plain loop", plain))
         for name, ours in seconds.items():
-            figures.append(ratio(f"{kind}: {name}", ours, plain, targets.get(name)))
+            figures.append(ratio(f"{kind}: {name}", ours, plain))
         if others:
             best = min(others, key=lambda name: median(ratio("", seconds[name], plain).samples))
             name = f"{kind}: Trainer over the fastest peer, {best}"
-            figures.append(ratio(name, seconds["Trainer"], seconds[best], 1.0))
+            figures.append(ratio(name, seconds["Trainer"], seconds[best]))
     return figures

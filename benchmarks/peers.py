@@ -23,7 +23,9 @@ KEEP = 3  # surefoot's default
 UNUSED = ("datasets", "deepspeed", "matplotlib", "mlflow", "peft", "scipy", "sklearn", "wandb")
 
 
-def lightning(workload: Workload, folder: Path, save_every: int | None = None) -> None:
+def lightning(
+    workload: Workload, folder: Path, save_every: int | None = None, **given: Any
+) -> None:
     from lightning.pytorch import LightningModule, Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint
 
@@ -61,6 +63,7 @@ def lightning(workload: Workload, folder: Path, save_every: int | None = None) -
         max_epochs=-1,
         gradient_clip_val=workload.clip_norm,
         default_root_dir=folder,
+        **given,
         **options,
     )
     trainer.fit(Module(), workload.loader(), ckpt_path=newest_checkpoint(folder)[1])

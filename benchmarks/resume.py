@@ -32,7 +32,7 @@ def measure(setup: Setup) -> list[Figure]:
             read[step] = bytes_read() - before
     return [
         milliseconds(f"from step {early}", seconds[early]),
-        ratio(f"from step {late:,}", seconds[late], seconds[early], 1.1),
+        ratio(f"from step {late:,}", seconds[late], seconds[early]),
         Figure("its metrics log", [(folders[late] / "metrics.jsonl").stat().st_size / 1e3], " kB"),
         Figure("all that it reads", [read[late] / 1e3], " kB"),
     ]

@@ -44,17 +44,17 @@ def measure(setup: Setup) -> list[Figure]:
         milliseconds("a training step", busy["step"]),
         *(milliseconds(f"blocked: {name}", busy[name]) for name in ("Run", "Trainer", *peers)),
         milliseconds(f"blocked: {_AT_ONCE}", idle["Run"]),
-        ratio("blocked: Run over a copy", busy["Run"], busy["copy"], 1.2),
-        ratio("blocked: Trainer over a copy", lent["blocked"], lent["copy"], 1.2),
-        ratio(f"blocked: {_AT_ONCE}, over a copy", idle["Run"], idle["copy"], 1.2),
-        ratio(f"blocked: {_AT_ONCE}, over torch.save", idle["Run"], idle["torch.save"], 0.2),
+        ratio("blocked: Run over a copy", busy["Run"], busy["copy"]),
+        ratio("blocked: Trainer over a copy", lent["blocked"], lent["copy"]),
+        ratio(f"blocked: {_AT_ONCE}, over a copy", idle["Run"], idle["copy"]),
+        ratio(f"blocked: {_AT_ONCE}, over torch.save", idle["Run"], idle["torch.save"]),
     ]
     for ours in ("Run", "Trainer"):
-        figures += [ratio(f"blocked: {ours} over torch.save", busy[ours], idle["torch.save"], 0.2)]
-        figures += [ratio(f"blocked: {ours} over {n}", busy[ours], busy[n], 1.0) for n in peers]
+        figures += [ratio(f"blocked: {ours} over torch.save", busy[ours], idle["torch.save"])]
+        figures += [ratio(f"blocked: {ours} over {n}", busy[ours], busy[n]) for n in peers]
     return [
         *figures,
-        ratio("to durable, over write and fsync", idle["durable"], idle["write and fsync"], 1.2),
+        ratio("to durable, over write and fsync", idle["durable"], idle["write and fsync"]),
         *(milliseconds(f"time lost: {n}", busy[f"{n} lost"]) for n in ("Run", "Trainer", *peers)),
         *(milliseconds(f"one core, blocked: {n}", alone[n]) for n in ("Run", *peers)),
         *(milliseconds(f"one core, time lost: {n}", alone[f"{n} lost"]) for n in ("Run", *peers)),

@@ -88,6 +88,25 @@ def mlp(*, by_sample: bool, samples: int = 8192) -> Workload:
     )
 
 
+def blocks(width: int) -> Workload:
+    """Four square blocks and a head. FSDP2 shards each block by itself."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(4096, width, generator=generator)
+    y = torch.randint(10, (4096,), generator=generator)
+
+    def model() -> nn.Module:
+        layers = (nn.Sequential(nn.Linear(width, width), nn.GELU()) for _ in range(4))
+        return nn.Sequential(*layers, nn.Linear(width, 10))
+
+    return Workload(
+        model,
+        lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+        Rows(x, y, len(x)),
+        batch_size=64,
+        optimizer=partial(torch.optim.AdamW, lr=LR, fused=True),
+    )
+
+
 def lm(*, tiny: bool = False) -> Workload:
     """The lm recipe's default model, text, batch size and clipping."""
     from surefoot.recipes.lm import data, models
@@ -101,6 +120,21 @@ def lm(*, tiny: bool = False) -> Workload:
         text.train,
         settings.batch_size,
         clip_norm=settings.clip_norm,
+    )
+
+
+def llama(layers: int, width: int, context: int) -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": width, "intermediate_size": width * 11 // 4, "vocab_size": 4 * width}
+    config = LlamaConfig(**sizes, num_hidden_layers=layers, num_attention_heads=4, use_cache=False)
+    generator = torch.Generator().manual_seed(0)
+    return Workload(
+        partial(LlamaForCausalLM, config),
+        lambda model, ids: model(input_ids=ids, labels=ids).loss,
+        torch.randint(config.vocab_size, (1024, context), generator=generator),
+        batch_size=16,
+        optimizer=partial(torch.optim.AdamW, lr=LR, fused=True),
     )
 
 

@@ -4,15 +4,20 @@
 
 Give a --folder on the file system that you will train on. Each job is killed with SIGKILL and
 restarted until it finishes, and must then equal an undisturbed one bit for bit.
+
+With --supervised, the jobs run under `surefoot run` with `single`, `ddp` and `fsdp` in turn, and
+one of their processes at a time is killed or frozen.
 """
 
 import argparse
+import contextlib
 import itertools
 import logging
 import multiprocessing
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -20,16 +25,21 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 import torch._dynamo  # the first optimizer imports this: do it once, not in every job
 from torch import nn
 from torch.nn import functional as F
 
 import surefoot
+from surefoot import cli
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.verify import verify
 
 STEPS = 40
+SUPERVISED_STEPS = 120
+PAUSE_SECONDS = 0.5
+FREEZE_SECONDS = 5
 OPTIONS = {"seed": 0, "keep": 1, "progress": False}
 
 
@@ -135,16 +145,131 @@ def survive(job, path, expected, seconds, kills, rng, tally):
     tally["runs"] += 1
 
 
+def supervised_job(folder, strategy):
+    """One process of a job under the supervisor. A pause makes room to copy after every step."""
+
+    def slow_loss(model, batch):
+        if model.training and Path(f"{folder}.slow").exists():
+            time.sleep(PAUSE_SECONDS)
+        return loss_of(model, batch)
+
+    def blocks():
+        return nn.Sequential(build(), nn.Sequential(nn.Linear(1, 16), nn.Linear(16, 1)))
+
+    options = {"eval_every": 30, "best": "min:loss", "save_every": "1s", "device": "cpu"}
+    trainer = surefoot.Trainer(
+        folder, blocks, slow_loss, batch_size=10, strategy=strategy, **options, **OPTIONS
+    )
+    trainer.fit(Noisy(), Noisy(), steps=SUPERVISED_STEPS)
+
+
+def supervise(path, strategy):
+    """`surefoot run` in a fork, which has torch already."""
+
+    def command():
+        os.environ["SUREFOOT_TIMEOUT"] = str(FREEZE_SECONDS)
+        output = os.open(path.with_suffix(".out"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        nproc = "1" if strategy == "single" else "2"
+        sys.exit(cli.main(["run", "--nproc", nproc, __file__, "--job", str(path), strategy]))
+
+    job = multiprocessing.get_context("fork").Process(target=command)
+    job.start()
+    return job
+
+
+def finish(job, path):
+    job.join()
+    require(job.exitcode == 0, f"the job exited with {job.exitcode}", path)
+
+
+def harass(job, path, pause, faults, rng, tally):
+    """Kill or freeze one rank at a time, some of them while they recover from the last."""
+    folder, furthest = RunFolder(path), 0
+
+    def logged():
+        return folder.metrics.tail().get("step", 0)
+
+    def strike(spared):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ranks = [
+                rank for server in psutil.Process(job.pid).children() for rank in server.children()
+            ]
+            if ranks and not set(ranks) & set(spared):
+                kind = rng.choice(["kills"] * 4 + ["freezes"])
+                rng.choice(ranks).send_signal(signal.SIGKILL if kind == "kills" else signal.SIGSTOP)
+                tally[kind] += 1
+                return ranks
+        return []
+
+    def left():
+        return job.is_alive() and tally["kills"] + tally["freezes"] < faults
+
+    while left():
+        # The supervisor gives up on a job that gets nowhere.
+        while left() and logged() < furthest + (2 if pause else 20):
+            time.sleep(0.005)
+        time.sleep(rng.uniform(0, max(pause, 0.05)))
+        struck = strike([]) if left() else []
+        if rng.random() < 0.3:
+            while left() and any(rank.is_running() for rank in struck):
+                time.sleep(0.005)
+            time.sleep(rng.uniform(0, 0.3))
+            if left() and strike(struck):
+                tally["in a recovery"] += 1
+        furthest = max(furthest, logged())
+
+
+def soak_supervised(root, faults, rng):
+    tally, redone, expected = Counter(), Counter(), {}
+    turns = itertools.cycle(itertools.product((0, PAUSE_SECONDS), ("single", "ddp", "fsdp")))
+    while (done := tally["kills"] + tally["freezes"]) < faults:
+        pause, strategy = next(turns)
+        if strategy not in expected:
+            finish(supervise(root / strategy, strategy), root / strategy)
+            expected[strategy] = outcome(root / strategy)
+        path = root / "killed"
+        if pause:
+            path.with_suffix(".slow").touch()
+        job = supervise(path, strategy)
+        harass(job, path, pause, min(faults, done + max(2, faults // 6)), rng, tally)
+        path.with_suffix(".slow").unlink(missing_ok=True)
+        finish(job, path)
+        # Which steps the folder has depends on the clock.
+        (hashes, _, *rest), (right, _, *rightly) = outcome(path), expected[strategy]
+        require((hashes, rest) == (right, rightly), "the result differs", path)
+        events = list(RunFolder(path).events.read())
+        redone.update(e["lost_steps"] for e in events if e["event"] == "resume" and pause)
+        saved = {e["step"] for e in events if e["event"] == "checkpoint"}
+        require(not pause or any(step % 30 for step in saved), "no timed save was made", path)
+        tally["runs"] += 1
+        shutil.rmtree(path)
+    print(
+        f"{tally['kills']} kills and {tally['freezes']} freezes in {tally['runs']} runs, "
+        f"{tally['in a recovery']} of them in a recovery: same bits, same log. With slow steps, "
+        f"resumes by finished steps redone: {dict(sorted(redone.items()))}."
+    )
+    require(max(redone, default=0) <= 1, "more than one finished step was redone", root)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--folder", type=Path, help="where to put the runs (default: /tmp)")
+    parser.add_argument("--supervised", action="store_true", help="under `surefoot run`")
+    parser.add_argument("--job", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args(argv)
     torch.set_num_threads(1)  # a fork cannot use its parent's threads
+    if args.job:
+        return supervised_job(*args.job)
     if args.folder:
         os.makedirs(args.folder, exist_ok=True)
     root = Path(tempfile.mkdtemp(prefix="soak-", dir=args.folder))
+    if args.supervised:
+        soak_supervised(root, args.kills, random.Random(args.seed))
+        return shutil.rmtree(root)
 
     references = []
     for job in (with_run, with_trainer):

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -6,6 +7,16 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+# Only tests/gpu sees GPUs. The others fork, which CUDA does not survive, and compare with the CPU.
+match os.environ.get("SUREFOOT_TEST_GPU"):
+    case "pretend":
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        import pretend_cuda  # noqa: F401
+    case "real":
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking must not start CUDA
+    case _:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 from hypothesis import settings
@@ -20,6 +31,29 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("xdist_group") is None:
             item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}-{item.path.stem}"))
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "lapse: a resume in this test is meant not to be exact")
+    config.addinivalue_line("markers", "slow: too costly for CI; run with -m slow")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_frozen():
+    """Or every collection, and every run's search for schedulers, walks all the tests' imports."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def no_false_alarm(request):
+    """No resume that any test leaves in its folder, from any process, found a step to differ."""
+    folder = request.getfixturevalue("tmp_path") if "tmp_path" in request.fixturenames else None
+    yield
+    if folder and not request.node.get_closest_marker("lapse"):
+        for log in filter(os.path.isfile, folder.rglob("events.jsonl")):
+            alarms = [line for line in log.read_bytes().splitlines() if b'"same": false' in line]
+            assert not alarms, f"{log}: if that is meant, mark the test with pytest.mark.lapse"
 
 
 @pytest.fixture(autouse=True)

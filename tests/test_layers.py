@@ -1,6 +1,7 @@
 """Imports point down the list of layers, and the light commands stay light."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,21 @@ from pathlib import Path
 import surefoot
 
 LAYERS = [
-    *("__main__", "cli", "drill", "recipes", "report", "trainer", "strategies", "run"),
-    *("checkpoint", "data", "group", "folder", "errors"),
+    *("__main__", "cli", "drill", "launch", "integrations", "recipes", "report", "trainer"),
+    *("run", "strategies"),
+    *(
+        "checkpoint",
+        "data",
+        "group",
+        "folder",
+        "_torch",
+        "arguments",
+        "lifetime",
+        "supervision",
+        "errors",
+    ),
 ]
+MODULE_NAME = re.compile(r"\bsurefoot(?:\.\w+)+")
 ROOT = Path(surefoot.__file__).parent
 
 
@@ -22,6 +35,8 @@ def imported_layers(path):
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names = MODULE_NAME.findall(node.value)  # as for import_module or `python -m`
         for top, _, rest in (name.partition(".") for name in names):
             if top == "surefoot" and (layer := rest.partition(".")[0]) in LAYERS:
                 yield layer
@@ -34,7 +49,8 @@ def test_imports_point_down():
         if own != "__init__":
             above = LAYERS[: LAYERS.index(own)]
             upward += [(str(path), layer) for layer in imported_layers(path) if layer in above]
-    assert upward == []
+    # A warning names the import that a LightningModule's owner should use.
+    assert set(upward) <= {(str(ROOT / "trainer" / "trainer.py"), "integrations")}
 
 
 def test_recipes_use_the_public_api_only():

@@ -1,19 +1,20 @@
 """Surefoot: kill a training run at any moment, run it again, and get the same bits."""
 
-import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from surefoot.checkpoint.exporting.exporter import export
     from surefoot.checkpoint.importing.importer import import_checkpoint
     from surefoot.checkpoint.importing.matching import load_matching
     from surefoot.checkpoint.weights import load_weights
+    from surefoot.data.mix import Mix
+    from surefoot.data.tokens import Tokens
     from surefoot.errors import Stopped, SurefootError
     from surefoot.folder.branch import branch
     from surefoot.folder.status import status
+    from surefoot.recipes.exporting import export
     from surefoot.run.run import Run
     from surefoot.trainer.callbacks import Callback
     from surefoot.trainer.loss import BatchLoss, Info, Loss
@@ -25,11 +26,13 @@ __all__ = [
     "Callback",
     "Info",
     "Loss",
+    "Mix",
     "Phase",
     "Result",
     "Run",
     "Stopped",
     "SurefootError",
+    "Tokens",
     "Trainer",
     "branch",
     "export",
@@ -45,14 +48,16 @@ _HOMES = {
     "Callback": "trainer.callbacks",
     "Info": "trainer.loss",
     "Loss": "trainer.loss",
+    "Mix": "data.mix",
     "Phase": "trainer.phases",
     "Result": "trainer.trainer",
     "Run": "run.run",
     "Stopped": "errors",
     "SurefootError": "errors",
+    "Tokens": "data.tokens",
     "Trainer": "trainer.trainer",
     "branch": "folder.branch",
-    "export": "checkpoint.exporting.exporter",
+    "export": "recipes.exporting",
     "import_checkpoint": "checkpoint.importing.importer",
     "load_matching": "checkpoint.importing.matching",
     "load_weights": "checkpoint.weights",
@@ -63,14 +68,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
-    # Modules leave no garbage, and a collection set off among them would walk all of torch.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        value = globals()[name] = getattr(import_module(f"surefoot.{_HOMES[name]}"), name)
-    finally:
-        if collecting:
-            gc.enable()
+    value = globals()[name] = getattr(import_module(f"surefoot.{_HOMES[name]}"), name)
     return value
 
 

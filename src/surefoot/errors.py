@@ -1,16 +1,27 @@
 """The errors that users see, the exit status that goes with each, and help in wording them."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """`text` without the control characters that a terminal would obey."""
+    return _CONTROL.sub("\ufffd", text)
+
 
 class SurefootError(Exception):
     """Bad input or settings, and the base of every error meant for users."""
 
     exit_status = 2
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class TrainingError(SurefootError):
@@ -33,7 +44,7 @@ class Damage(StorageError):
         self.file = file
 
     def __str__(self) -> str:
-        return str(self.args[0])
+        return printable(str(self.args[0]))
 
 
 class Stopped(SystemExit):

@@ -212,6 +212,16 @@ def test_optimizer_state_keeps_its_parameters_name_and_layout(tmp_path):
     assert "optimizer/state/weight/exp_avg" in RunFolder(tmp_path).resolve("last").tensors
 
 
+def test_a_parameter_group_taken_before_the_run_is_still_the_optimizers(tmp_path):
+    for steps in (1, 2):
+        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+        (group,) = optimizer.param_groups
+        with surefoot.Run(tmp_path, state={"optimizer": optimizer}) as run:
+            for _ in run.steps(steps):
+                group["lr"] /= 2
+    assert optimizer.param_groups[0]["lr"] == 0.25
+
+
 @pytest.mark.parametrize("background_save", [True, False])
 def test_a_checkpoint_holds_the_state_of_its_own_step(tmp_path, background_save):
     weight = torch.zeros(200_000)

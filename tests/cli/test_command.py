@@ -134,6 +134,9 @@ def test_predict_refuses_a_run_that_no_recipe_made(finished):
 
 def test_nproc_hands_the_rest_of_the_command_to_the_launcher(tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr("surefoot.cli.launch.launch", lambda *call: calls.append(call) or 75)
+    monkeypatch.setattr(
+        "surefoot.launch.supervisor.supervise",
+        lambda program, layout: calls.append((layout.nproc, program.arguments)) or 75,
+    )
     assert main(["train", "seed=1", "--nproc=2", "lm", "--out", str(tmp_path), "steps=3"]) == 75
     assert calls == [(2, ["train", "lm", "--out", str(tmp_path), "seed=1", "steps=3"])]

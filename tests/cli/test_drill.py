@@ -12,8 +12,10 @@ import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import modern
 from support.command import start, surefoot
 from support.processes import Child, wait_until
+from support.training import kept
 
 from surefoot.drill import tree
 from surefoot.drill.plan import cadence, plan_kills
@@ -47,7 +49,7 @@ def train(folder):
                 break
             if "crash" in quirks and step == 3:
                 raise RuntimeError("the script's own fault")
-            time.sleep(0.01)
+            time.sleep(0 if "quick" in quirks else 0.01)
 
 for folder in (f"{out}/z", f"{out}/a") if "two" in quirks else (out,):
     train(folder)
@@ -85,17 +87,39 @@ def drill(script, tmp_path, monkeypatch):
     return drill
 
 
+@pytest.mark.slow
 def test_a_real_command_with_an_unseeded_model_passes(script, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tempfile.tempdir", str(scratch))
-        flags = ("--kills", 1, "--seed", 1)  # some seeds aim at the last step, and may miss
+        flags = ("--kills", 1, "--seed", 1)
         out = surefoot("drill", *flags, "--", sys.executable, script, "{}").ok().out
     assert "PASSED: the same bits after 1 kill." in out
     assert "with no effect: clock" in out
     assert not list(scratch.glob("surefoot-drill-*"))
 
 
+@pytest.mark.parametrize("quirks", [["quick"], ["quick", "silent"]])
+def test_a_script_that_outpaces_the_watcher_waits_for_every_kill(drill, monkeypatch, quirks):
+    monkeypatch.setattr("surefoot.drill.drill._POLL_SECONDS", 0.5)
+    assert "PASSED: the same bits after 2 kills." in drill(*quirks, flags=("--kills", 2)).ok().out
+
+
+def test_it_asks_the_disk_only_for_the_checkpoints_that_it_writes(drill, monkeypatch, tmp_path):
+    monkeypatch.setattr("surefoot.folder.folder.RunFolder.free_bytes", lambda _: 10**7)
+    drill("quick", flags=("--kills", 1, "--save-every", 4)).ok()
+    said = "".join(log.read_text() for log in (tmp_path / "work").rglob("*.log"))
+    assert "Resuming" in said and "fill up" not in said
+    assert set(range(4, 33, 4)) <= set(kept(tmp_path / "work" / "killed"))
+
+
+@pytest.mark.parametrize("name", modern.OPTIONS)
+def test_the_trainers_optimizers_schedules_and_averages_pass(drill, script, name):
+    script.write_text("import sys; from support import modern; modern.fit(*sys.argv[1:])")
+    assert "after 2 kills" in drill(name, flags=("--kills", 2)).ok().out
+
+
+@pytest.mark.lapse
 def test_an_unregistered_ema_fails_at_the_step_after_the_first_resume(drill):
     ended = drill("forgetful")
     resumed = int(re.search(r"with step (\d+) saved", ended.out)[1])
@@ -105,6 +129,7 @@ def test_an_unregistered_ema_fails_at_the_step_after_the_first_resume(drill):
     assert "not registered" in ended.out and "now holds: model, optimizer." in ended.out
 
 
+@pytest.mark.lapse
 def test_a_script_that_logs_nothing_is_judged_by_its_checkpoints(drill):
     ended = drill("forgetful", "silent", flags=("--kills", 1))
     resumed = int(re.search(r"with step (\d+) saved", ended.out)[1])
@@ -116,6 +141,7 @@ def test_another_loss_on_the_way_fails_though_the_weights_end_alike(drill):
     assert ended.status == 1 and "(loss is" in ended.out and "First tensor" not in ended.out
 
 
+@pytest.mark.lapse
 def test_unseeded_data_is_not_blamed_on_the_kills(drill):
     ended = drill("unseeded", flags=("--kills", 1))
     assert ended.status == 1

@@ -1,10 +1,15 @@
 """Hugging Face `datasets`, which surefoot recognises without importing."""
 
-import pytest
-from support.feeds import ALONE, assert_resumes, contents, flat, take
-from torch.utils.data import DataLoader
+import random
+import uuid
 
-from surefoot.data import Loading, open_feed
+import pytest
+import torch
+from support.feeds import ALONE, assert_resumes, contents, flat, take
+from torch.utils.data import ConcatDataset, DataLoader
+
+import surefoot
+from surefoot.data import Loading, open_feed, recognised
 
 
 @pytest.fixture(scope="module")
@@ -17,12 +22,70 @@ def numbers(batches, epoch):
     return flat(b.micro_batches[0].data["n"].tolist() for b in batches if b.epoch == epoch)
 
 
-def test_a_table_is_known_by_its_fingerprint(table):
-    def described(data):
-        return open_feed(data, Loading(batch_size=5), 0, ALONE).describe()
+def described(data):
+    return open_feed(data, Loading(batch_size=5), 0, ALONE).describe()
+
+
+def is_recognised(old, new):
+    return recognised(described(old), described(new)) == described(new)
+
+
+def test_a_table_is_known_by_its_stored_rows(table):
+    def again(data):
+        return data.map(lambda row: row, new_fingerprint=uuid.uuid4().hex)
 
     assert sorted(numbers(take(table, 3, batch_size=5), 0)) == list(range(12))
-    assert described(table) != described(table.map(lambda row: {"n": row["n"] + 1}))
+    assert is_recognised(table, again(table))
+    assert is_recognised(ConcatDataset([table, table]), ConcatDataset([table, again(table)]))
+    assert is_recognised(table.shuffle(seed=1), again(table.shuffle(seed=1)))
+    assert is_recognised(table, again(table).with_transform(lambda rows: 1 / 0))
+    assert not is_recognised(table, table.map(lambda row: {"n": min(row["n"], 10)}))
+    assert not is_recognised(table.shuffle(seed=1), table.shuffle(seed=2))
+
+
+def test_media_files_may_move_to_another_folder(table):
+    def pictures(folder, name):
+        rows = [{"bytes": None, "path": f"{folder}/{name}{n}.png"} for n in range(12)]
+        return table.add_column("picture", rows)
+
+    assert is_recognised(pictures("/job1", "a"), pictures("/job2", "a"))
+    assert not is_recognised(pictures("/job1", "a"), pictures("/job1", "b"))
+
+
+def test_a_description_without_rows_goes_by_the_fingerprint(table):
+    old = {key: value for key, value in described(table).items() if key != "rows"}
+    assert recognised(old, described(table)) == described(table)
+    other = described(table.map(lambda row: row))
+    assert recognised(old, other) != other
+
+
+def test_a_run_resumes_on_staged_rows_and_takes_an_id_for_the_rest(table, tmp_path):
+    def train(column, steps, name=None):
+        data = table.add_column("path", [column] * 12, new_fingerprint=uuid.uuid4().hex)
+        if name:
+            data.surefoot_id = name
+        with surefoot.Run(tmp_path / "run", state={"model": torch.nn.Linear(1, 1)}) as run:
+            return len(list(run.batches(data, batch_size=4, steps=steps)))
+
+    assert [train("a", 2), train("a", 3)] == [2, 1]
+    with pytest.raises(surefoot.SurefootError, match=r"(?s)data\.rows.*surefoot_id"):
+        train("b", 4)
+    assert [train("b", 4, "v1"), train("c", 6, "v1")] == [1, 2]
+    with pytest.raises(surefoot.SurefootError, match="id was 'v1', and is now 'v2'"):
+        train("c", 7, "v2")
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("draws", [True, False])
+def test_a_batched_map_is_read_again_only_if_it_draws(table, caplog, draws, workers):
+    def jitter(rows):
+        return {"n": [n + (random.random() if draws else 0) for n in rows["n"]]}
+
+    def make():
+        return table.to_iterable_dataset().map(jitter, batched=True, batch_size=5)
+
+    assert_resumes(make, 8, points=[1, 3, 7], batch_size=2, workers=workers)
+    assert ("again" in caplog.text) == draws
 
 
 def test_a_stream_resumes_through_its_state_with_any_workers(table, caplog):

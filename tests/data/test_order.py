@@ -10,8 +10,9 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.feeds import Noisy, Seat, flat, ids, take
+from support.feeds import ALONE, Noisy, Seat, flat, ids, take
 
+from surefoot import Run
 from surefoot.data import PLAN_VERSION, Cursor, Loading, Purpose, open_feed, reseed
 from surefoot.data.permutation import permuted
 from surefoot.data.plan import Plan
@@ -206,3 +207,36 @@ def test_drop_last_drops_other_samples_each_epoch(lengths):
     batches = take(torch.arange(10), 20, batch_size=4, drop_last=True, lengths=lengths)
     assert {batch.samples for batch in batches} == {4} and batches[-1].epoch == 9
     assert set(flat(ids(batches))) == set(range(10))
+
+
+@pytest.mark.parametrize("size", [1, 777, 300_000])
+def test_counting_a_token_budgets_batches_agrees_with_making_them(size):
+    lengths = np.random.default_rng(size).integers(0, 200, size)
+    plan = Plan(size, 3, None, lengths=lengths, max_tokens=999)
+    assert plan.steps_in(2) == sum(1 for _ in plan.batches(2))
+
+
+def test_many_positions_at_once_are_those_of_one_at_a_time():
+    assert permuted(50_000, 9, 0, 50_000)[::5000].tolist() == [
+        permuted(50_000, 9, at, at + 1)[0] for at in range(0, 50_000, 5000)
+    ]
+
+
+def test_a_long_run_on_a_token_budget_counts_only_a_few_epochs(tmp_path, monkeypatch):
+    counted, count = set(), Plan.steps_in
+    monkeypatch.setattr(Plan, "steps_in", lambda plan, e: counted.add(e) or count(plan, e))
+    lengths = np.full(700_000, 10)
+    with Run(tmp_path, state={"seen": {}}) as run:
+        for _ in run.batches(range(len(lengths)), lengths=lengths, max_tokens=4000, epochs=50):
+            run.stop()
+    assert counted == {0, 1}
+
+
+def test_a_large_subset_is_not_copied():
+    subset = torch.utils.data.Subset(torch.zeros(1).expand(10**7), range(5, 10**7))
+    tracemalloc.start()
+    feed = open_feed(subset, Loading(batch_size=8), 0, ALONE)
+    assert feed.describe()["subset"] and next(feed.epoch(Cursor())).samples == 8
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 5e6

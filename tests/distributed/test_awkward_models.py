@@ -221,7 +221,7 @@ def test_fsdp_saves_and_loads_only_each_processs_rows(tmp_path):
     assert all(len({piece.file for piece in record.pieces}) == 2 for record in large)
 
 
-def test_a_ddp_step_is_one_collective(tmp_path):
+def test_ddp_talks_once_a_step_and_not_for_each_micro_batch(tmp_path):
     class Counter:
         def __init__(self):
             self.counts = []
@@ -234,10 +234,12 @@ def test_a_ddp_step_is_one_collective(tmp_path):
     def work(rank):
         counter = Counter()
         made = trainer(tmp_path / "run", loss_fn=counter, batch_size=4, micro_batch_size=1)
-        made.fit(samples(), steps=4)
-        return [count - counter.counts[0] for count in counter.counts]
+        made.fit(samples(), steps=5)
+        counts = counter.counts[2:]  # the first step follows a save, and is also recorded
+        return [count - counts[0] for count in counts]
 
-    assert on_ranks(2, tmp_path, work) == [[0, 0, 1, 1, 2, 2, 3, 3]] * 2
+    # The gradients, which of them were used, the losses, and any request to save or stop.
+    assert on_ranks(2, tmp_path, work) == [[0, 0, 4, 4, 8, 8, 12, 12]] * 2
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

@@ -63,7 +63,7 @@ def scenarios_on(root, size):
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_matches_one_process(root, size, stage, scenario):
     scenarios_on(root, 1)
     name, reference = f"{scenario}-{size}-{stage}", f"{scenario}-1-{optimizer_for(size, stage)}"
@@ -74,16 +74,17 @@ def test_matches_one_process(root, size, stage, scenario):
     assert_same_log(root / name, root / reference)
 
 
-def test_each_process_writes_its_own_partition(root):
-    scenarios_on(root, 3)
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_each_process_writes_its_own_partition(root, size):
+    scenarios_on(root, size)
     for stage in STAGES:
-        manifest = RunFolder(root / f"accumulation-3-{stage}").resolve("last")
+        manifest = RunFolder(root / f"accumulation-{size}-{stage}").resolve("last")
         for entry in ("model/", "optimizer/"):
             records = [each for name, each in manifest.tensors.items() if name.startswith(entry)]
             pieces = [piece for each in records if each.shape for piece in each.pieces]
             counts = [sum(p.stop - p.start for p in pieces if p.file == f) for f in manifest.files]
-            assert len(counts) == 3
-            assert max(counts) < 0.4 * sum(counts)
+            assert len(counts) == size
+            assert max(counts) < 1.2 / size * sum(counts)
 
 
 # Awkward models, DeepSpeed's options, and the guard
@@ -219,6 +220,7 @@ def awkward(root):
 
 
 @pytest.mark.parametrize(("case", "stage"), [(c, s) for c in CASES for s in CASES[c][0]])
+@pytest.mark.slow
 def test_awkward_cases_match_one_process(root, case, stage):
     folder, reference = root / f"{case}-{stage}", root / case
     assert_ran(awkward(root)[case] + awkward(root)[folder.name])

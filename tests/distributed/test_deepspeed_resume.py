@@ -46,7 +46,10 @@ def job(folder, stage, **changes):
     return train(folder, "dropout", zero(stage), steps=8, save_every=2, **changes)
 
 
-@pytest.mark.parametrize(("stage", "size"), [(1, 2), (2, 3), (3, 2), (3, 3)])
+@pytest.mark.parametrize(
+    ("stage", "size"),
+    [(3, 2), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 2), (2, 3), (3, 3)])],
+)
 def test_torchrun_restarts_to_the_same_bits(tmp_path, stage, size):
     port, work = free_port(), partial(job_with_kills, job, tmp_path / "run", stage, size, in_save=5)
     options = [f"--nproc-per-node={size}", "--max-restarts=2", f"--master-port={port}"]

@@ -70,7 +70,7 @@ def test_single_refuses_several_processes(tmp_path):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "4"}, "4 tasks, but not through torchrun"),
+        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "4"}, "4 tasks, but not through a launcher"),
         ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "ENVIRONMENT": "BATCH"}, "2 tasks"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "MASTER_ADDR is not set"),
         ({"RANK": "0", "WORLD_SIZE": "2", "SUREFOOT_TIMEOUT": "soon"}, "number of seconds"),

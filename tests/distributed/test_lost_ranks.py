@@ -138,6 +138,7 @@ def test_one_ranks_failed_write_commits_nothing(tmp_path, fault):
     assert train(tmp_path / "run", steps=3)["loss"] > 0
 
 
+@pytest.mark.slow
 def test_a_write_that_hangs_gets_longer_and_is_then_named(tmp_path):
     def work(rank):
         if rank == 1:

@@ -30,8 +30,8 @@ def assert_survived(tmp_path, strategy, size):
     assert [event["level"] for event in events if event["event"] == "resume"] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("size", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", ["ddp", pytest.param("fsdp", marks=pytest.mark.slow)])
 def test_plain_torchrun_restarts_to_the_same_bits(tmp_path, strategy, size):
     """Its default store outlives the workers, with their addresses in it."""
     port, work = free_port(), partial(killed_job, tmp_path / "run", strategy, size)
@@ -40,6 +40,7 @@ def test_plain_torchrun_restarts_to_the_same_bits(tmp_path, strategy, size):
     assert_survived(tmp_path, strategy, size)
 
 
+@pytest.mark.slow
 def test_two_agents_as_two_nodes(tmp_path):
     port, work = free_port(), partial(killed_job, tmp_path / "run", "ddp", 3)
     options = ["--nnodes=2", "--max-restarts=6", "--rdzv-backend=c10d", "--rdzv-id=job"]

@@ -95,6 +95,7 @@ def test_ddp_script(tmp_path):
     assert surefoot.status(tmp_path / "killed")["metrics"]["accuracy"] > 0.9
 
 
+@pytest.mark.slow
 def test_a_notebook_cell_run_twice(tmp_path):
     notebook = nbformat.read(EXAMPLES / "notebook.ipynb", as_version=4)
     notebook.cells.append(nbformat.v4.new_code_cell(notebook.cells[-1].source))

@@ -109,6 +109,12 @@ def test_bad_requests_write_nothing(folder, tmp_path, name, options, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_refused_export_leaves_no_new_folder(folder, tmp_path):
+    with pytest.raises(SurefootError, match="no weights under the entry"):
+        surefoot.export(folder, tmp_path / "new" / "newer" / "w.pt", entry="nope")
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_failed_write_keeps_the_old_file(folder, tmp_path, monkeypatch):
     def full(content, file):
         file.write(b"half")

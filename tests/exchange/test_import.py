@@ -93,6 +93,18 @@ def test_two_optimizers_become_phases(tmp_path, out, names):
     ex.assert_same(new.model, old.model)
 
 
+@pytest.mark.parametrize(
+    "notes", [{"optimizer": "AdamW", "scheduler": {"name": "step"}}, {"training": {"seed": 1}}]
+)
+def test_settings_saved_beside_the_state_do_not_hide_it(tmp_path, out, notes):
+    old = ex.plain(ex.one_group, ex.decay, 3)
+    fields = {"model": old.model, "optimizer_state": old.optimizer, "lr_scheduler": old.scheduler}
+    torch.save({k: v.state_dict() for k, v in fields.items()} | notes, tmp_path / "old.pt")
+    report = surefoot.import_checkpoint(tmp_path / "old.pt", out)
+    carried = [item.partition(":")[0] for item in report.carried]
+    assert (report.step, carried) == (3, ["weights", "optimizer", "scheduler", "step"])
+
+
 def test_state_follows_the_old_grouping_and_not_the_new_order(imported, out):
     old = ex.plain(steps=5)
     imported(ex.funasr, old)

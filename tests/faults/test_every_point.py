@@ -97,7 +97,10 @@ def test_a_kill_at_every_change(tmp_path, expected, promised):
     assert len(points) > 80
 
 
-@pytest.mark.parametrize(("fault", "words"), [("ENOSPC", "is full"), ("EIO", "Input/output error")])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("ENOSPC", "is full"), pytest.param("EIO", "Input/output error", marks=pytest.mark.slow)],
+)
 def test_an_error_at_every_operation(tmp_path, expected, promised, fault, words):
     path = tmp_path / "run"
     points = points_of(path, **({"operations": CHANGES} if fault == "ENOSPC" else {}))

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 import time
 import uuid
 
@@ -15,7 +16,8 @@ from support.s3 import BUCKET, S3
 
 import surefoot
 from surefoot.errors import Damage, StorageError, SurefootError
-from surefoot.folder import remote
+from surefoot.folder import transfer
+from surefoot.folder.document import Invalid
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.status import status
 
@@ -36,7 +38,7 @@ def url(server, monkeypatch):
     for name, value in server.environment().items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
-    monkeypatch.setattr(remote, "BLOCK_BYTES", 5 << 20)
+    monkeypatch.setattr(transfer, "PART_BYTES", 5 << 20)
     s3fs.S3FileSystem.clear_instance_cache()
     yield f"s3://{BUCKET}/{uuid.uuid4()}/a [1]"
     server.end_outage()
@@ -66,6 +68,26 @@ def test_an_upload_goes_on_after_an_outage_in_its_middle(url, server, caplog):
     save(folder, 1, data, cuts=(1000,))
     folder.release()
     assert server.dropped >= 2 and "Trying for 600 s" in caplog.text
+    assert load(RunFolder(url), 1) == data
+
+
+def test_parts_are_equal_and_go_together_and_only_a_failed_one_goes_again(url, monkeypatch):
+    folder, data, sent = start(url), payload(1, LARGE), []
+    usual, together = folder.store._call, threading.Barrier(3, timeout=120)
+
+    def call(method, name, **arguments):
+        if method == "upload_part":
+            sent.append((arguments["PartNumber"], len(arguments["Body"])))
+            if len(sent) <= 3:
+                together.wait()
+                if arguments["PartNumber"] == 2:
+                    raise ConnectionError
+        return usual(method, name, **arguments)
+
+    monkeypatch.setattr(folder.store, "_call", call)
+    size = save(folder, 1, data, cuts=(1000, 2_000_000)).files[FILE].size
+    folder.release()
+    assert sorted(sent) == [(1, 5 << 20), (2, 5 << 20), (2, 5 << 20), (3, size - (10 << 20))]
     assert load(RunFolder(url), 1) == data
 
 
@@ -100,7 +122,7 @@ def test_a_long_outage_stops_the_save_and_the_next_start_clears_it(url, server, 
 def test_leaving_does_not_wait_out_an_outage(url, server, monkeypatch, caplog):
     folder = start(url)
     folder.metrics.append(1, {"loss": 1.0})
-    monkeypatch.setattr(remote, "BRIEF_SECONDS", 0.2)
+    monkeypatch.setattr(transfer, "BRIEF_SECONDS", 0.2)
     server.plan_outage(after_bytes=1, seconds=30)
     folder.release()
     assert "log lines since the last checkpoint may be lost" in caplog.text
@@ -118,15 +140,23 @@ def test_a_failed_rewrite_publishes_no_part(url):
     assert load(folder, 1) == payload(1)
 
 
+def test_reading_past_the_end_of_a_log_that_was_cut_is_not_retried(url, monkeypatch):
+    monkeypatch.setenv("SUREFOOT_RETRY_SECONDS", "0")
+    store = RunFolder(url).store
+    store.put("metrics.jsonl", b"{}\n")
+    with pytest.raises(Invalid, match="ends too early"):
+        store.read_range("metrics.jsonl", 100, memoryview(bytearray(5)))
+
+
 def test_a_wrong_bucket_or_a_dead_endpoint_is_told_soon(url, server, monkeypatch):
     with pytest.raises(StorageError, match="bucket does not exist"):
         RunFolder("s3://mistyped/run").claim()
-    monkeypatch.setattr(remote, "BRIEF_SECONDS", 0.2)
+    monkeypatch.setattr(transfer, "BRIEF_SECONDS", 0.2)
     server.plan_outage(after_bytes=1, seconds=600)
     began = time.monotonic()
     with pytest.raises(StorageError, match="Could not open"):
         RunFolder(url).claim()
-    assert time.monotonic() - began < remote.RETRY_SECONDS / 10
+    assert time.monotonic() - began < transfer.RETRY_SECONDS / 10
 
 
 @pytest.fixture(scope="module")

@@ -76,6 +76,31 @@ def test_every_text_format_survives_the_way_it_is_saved(read, how):
     assert read("a.txt" + gz, save(lines), [TEXT]) == [(text,) for text, _ in REVIEWS]
 
 
+@pytest.mark.parametrize("how", SAVED)
+def test_a_warning_names_a_file_whose_encoding_is_a_guess(read, tmp_path, caplog, how):
+    read("a.csv", SAVED[how](CSV), LABELLED)
+    guess = {"windows-1252": "Windows-1252", "utf-16-unmarked": "UTF-16"}.get(how)
+    assert len(caplog.messages) == bool(guess)
+    assert not guess or f"{tmp_path / 'a.csv'} is read as {guess}" in caplog.text
+
+
+def test_utf_8_with_a_stray_byte_is_not_garbled_in_silence(read, caplog):
+    read("a.csv", "text,label\né,1\n".encode() + b"\xe9,2\n", MEASURED)
+    assert "a.csv is read as Windows-1252" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_one_accent_late_in_a_file(read, caplog, encoding):
+    content = "text\n" + "a plain row\n" * 2000 + "café\n"
+    assert read("a.csv", content.encode(encoding), [TEXT])[-1] == ("café",)
+    assert ("Windows-1252" in caplog.text) == (encoding == "cp1252")
+
+
+@pytest.mark.parametrize("text", ["\u03b1-helix β", "good 👍👍", "é <meta charset=windows-1252>"])
+def test_short_utf_8_is_not_taken_for_windows_1252(read, text):
+    assert read("a.csv", f"text,label\n{text},1\n", LABELLED) == [(text, "1")]
+
+
 BODY = table(REVIEWS)
 NUMBERED = [(i, *row) for i, row in enumerate(REVIEWS, 1)]
 SHAPES = {
@@ -155,6 +180,9 @@ def test_numbers(read, content):
         ("a.tsv", "\tsmiles\n0\tCCO\n1\tCN\n", ["CCO", "CN"]),
         ("a.tsv", 'text\tn\n"open\t1\nshut"\t2\n"A" b\t3\n', ['"open', 'shut"', '"A" b']),
         ("a.csv", 'text,n\n"two\n\nlines",1\n', ["two\n\nlines"]),
+        ("a.csv", 'text,n\n"open,1\nshut,2\n"a, b",3\n', ['"open', "shut", "a, b"]),
+        ("a.csv", '"text" , "n"\n"a,\nb" , "1" \n"c\\" , "2"\n', ["a,\nb", "c\\"]),
+        ("a.csv", 'text,n\n"a \\"b\\", C\\C",1\n', ['a "b", C\\C']),
         ("a.txt", 'yes, no\ntext\n"so, so"\n', ["yes, no", "text", '"so, so"']),
         ("a.smi", "# note\nName SMILES\nethanol CCO\n", ["CCO"]),
         ("a.json", '["a", "b\u2028c"]', ["a", "b\u2028c"]),
@@ -206,7 +234,8 @@ def test_optional_columns(read):
         ("a.csv", "a,NaN\nb,2\nc,3\n", "line 1: the label 'NaN' is not a finite number"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "", "no rows"),
-        ("a.csv", "text,label\né,1\n".encode() + b"\xe9,2\n", "line 3.*mixes encodings"),
+        ("a.csv", "Очень хороший фильм".encode("cp1251"), "save it as UTF-8"),
+        ("a.csv", "text,label\na fine\0 film,1\n", "zero bytes"),
         ("a.csv", "text,label\n很好的电影,1\n".encode("gbk"), "save it as UTF-8"),
         ("a.csv", b"PK\x03\x04...", "workbook"),
         ("a.csv", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a text file"),

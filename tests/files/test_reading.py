@@ -93,6 +93,23 @@ def test_a_folder_gives_its_splits(tmp_path, names):
     assert (len(splits.train), len(splits.valid), len(splits.test)) == (5, 3, 2)
 
 
+@pytest.mark.parametrize("others", [("valid", "test"), ("valid",), ("test",)])
+def test_an_eval_file_is_read_or_warned_of(tmp_path, caplog, others):
+    for name in ("train", "eval", *others):
+        write(tmp_path / f"{name}.csv", table(3, name))
+    splits = files.read_splits(tmp_path, COLUMNS, seed=0)
+    read = any(text.startswith("eval") for text in texts([*splits.valid, *splits.test]))
+    assert read == (len(others) == 1)
+    assert ("eval.csv is not read" in caplog.text) != read
+
+
+def test_an_eval_file_that_is_read_as_training_text_is_not_warned_of(tmp_path, caplog):
+    for name in ("eval", "test", "valid"):
+        write(tmp_path / f"{name}.txt", f"the {name} text\n")
+    assert "the eval text" in files.read_corpus(tmp_path).train
+    assert "not read" not in caplog.text
+
+
 def test_shards_are_joined_and_a_missing_valid_is_cut_from_train(tmp_path):
     for name in ("train-0-of-2", "train-1-of-2", "test"):
         write(tmp_path / f"{name}.csv", table(10, name))

@@ -5,6 +5,7 @@ import shutil
 import signal
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -15,7 +16,7 @@ from surefoot.errors import StorageError, SurefootError
 from surefoot.folder import disk, lease, lock
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.layout import LEASE
-from surefoot.folder.store import open_store
+from surefoot.folder.locations import open_store
 
 
 def no_locks(fd, shared=False):
@@ -154,6 +155,40 @@ def test_a_job_that_lost_its_lease_commits_nothing(tmp_path, monkeypatch):
     folder.release()
     assert folder.steps() == [1]
     assert json.loads(path.read_text())["token"] == "theirs"
+
+
+def test_a_job_notices_another_that_has_come_and_gone(monkeypatch):
+    url = f"memory://{uuid.uuid4()}"
+    monkeypatch.setattr(lease, "RENEWALS", 0.01)  # as if the first job were paused
+    paused = start(url, [1])
+    monkeypatch.undo()
+    monkeypatch.setattr(lease, "_is_alive", lambda found: False)
+    start(url, [2]).release()
+    with pytest.raises(StorageError, match="another job has used the folder"):
+        save(paused, 3)
+    paused.release()
+    assert paused.steps() == [1, 2] and LEASE not in paused.store.names()
+
+
+@pytest.mark.parametrize("dies", [True, False])
+def test_another_machines_lock_is_waited_for(tmp_path, monkeypatch, caplog, dies):
+    """An open file stands for the NFS server, which holds the lock for a while either way."""
+    start(tmp_path, [1]).release()
+    monkeypatch.setattr(lock, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(lock, "DEAD_NODE_SECONDS", 200 if dies else 0.5)
+    with open(tmp_path / ".surefoot-lock", "w") as server, ThreadPoolExecutor() as pool:
+        print(f"process {os.getpid()} on node7", file=server, flush=True)
+        disk.lock(server.fileno())
+        folder = RunFolder(tmp_path)
+        claim = pool.submit(folder.claim)
+        if dies:
+            wait_until(lambda: claim.done() or "on node7. Waiting up to" in caplog.text)
+            server.close()
+            claim.result()
+        else:
+            with pytest.raises(SurefootError, match=r"in use .* on node7"):
+                claim.result()
+    folder.release()
 
 
 @pytest.mark.parametrize("moment", ["acquire", "renew", "release"])

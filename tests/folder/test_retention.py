@@ -8,7 +8,7 @@ from surefoot.folder.retention import doomed
 def test_each_rule_keeps_its_own():
     steps = range(0, 101, 10)
     assert doomed(steps, keep=9) == [0, 10]
-    assert doomed(steps, keep=1, best=[10], keep_every=40) == [20, 30, 50, 60, 70, 90]
+    assert doomed(steps, keep=1, protected=[0, 10, 40, 80]) == [20, 30, 50, 60, 70, 90]
     assert set(steps) - set(doomed(steps, keep=1, rollback_window=25)) == {70, 100}
     assert doomed([5, 6, 7], keep=1, rollback_window=25) == [6]
     assert doomed([], keep=1, rollback_window=25) == []

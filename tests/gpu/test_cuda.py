@@ -1,9 +1,8 @@
-"""The GPU path. Without a GPU the same tests run on the CPU, which shows only that they work."""
-
-import warnings
+"""Saves, logs and steps on one GPU, in the test's own process."""
 
 import pytest
 import torch
+from support.gpus import keep_busy
 from support.training import (
     At,
     Augmented,
@@ -23,39 +22,6 @@ from surefoot.checkpoint.snapshot import take
 from surefoot.checkpoint.state import State
 from surefoot.data import to_device
 from surefoot.folder.folder import RunFolder
-
-
-def needs(gpus):
-    # By count, which does not start CUDA: other tests fork this process.
-    return pytest.mark.skipif(torch.cuda.device_count() < gpus, reason=f"needs {gpus} GPU(s)")
-
-
-@pytest.fixture(
-    params=["cpu", pytest.param("cuda:0", marks=needs(1)), pytest.param("cuda:1", marks=needs(2))]
-)
-def device(request):
-    """The second GPU is not the current one, whose stream is then the wrong one to wait for."""
-    return torch.device(request.param)
-
-
-def keep_busy(device):
-    """Queue work, so that whatever reads a later result without waiting reads it too early."""
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            torch.cuda._sleep(50_000_000)
-
-
-@pytest.fixture
-def waits(device):
-    """A list that grows whenever the host waits for the device."""
-    with warnings.catch_warnings(record=True) as caught:
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("warn")
-        warnings.simplefilter("ignore")
-        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
-        yield caught
-        if device.type == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
 
 
 def test_a_deterministic_run_resumes_to_the_same_bits(tmp_path, device):
@@ -94,7 +60,7 @@ def test_a_snapshot_is_held_in_reused_buffers_before_the_state_changes(device, s
         big.fill_(value)
         snapshot = take(State({"big": big}), 0)
         buffers.hold(snapshot, steady)
-        buffers.settle()
+        buffers.finish_copy()
         big.fill_(-1)
         buffers.wait()
         (part,) = snapshot.parts

@@ -19,6 +19,7 @@ from surefoot.folder.folder import Staging
 from surefoot.recipes.molecule import losses, reading
 from surefoot.recipes.molecule.data import Molecules, Tokens, collate
 from surefoot.recipes.molecule.model import Encoder, EncoderDecoder
+from surefoot.recipes.molecule.properties import area_under_roc
 from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import END, MASK, SPECIAL, START, Vocabulary, mask, tokenize
 from surefoot.recipes.molecule.train import phases
@@ -64,9 +65,9 @@ def changed_parts(out, steps):
         yield tuple({key.split(".")[0] for key in same if same[key] == want} for want in (0, 1))
 
 
-def small(mode="two-phase"):
+def small(**given):
     torch.manual_seed(0)
-    settings = Settings(mode=mode, width=16, layers=1, heads=2, max_tokens=24, mask_share=0.3)
+    settings = Settings(width=16, layers=1, heads=2, max_tokens=24, mask_share=0.3, **given)
     vocabulary = Vocabulary.of(SMILES)
     rows = [{"molecule": each} for each in SMILES]
     samples = list(Molecules(rows, vocabulary, settings, training=False))
@@ -110,8 +111,8 @@ def test_masking_shares():
     assert fates[fates != MASK].min() == len(SPECIAL)
 
 
-def test_the_decoders_loss_is_cross_entropy_plus_the_latents_error():
-    model, samples = small()
+def test_smi_teds_decoders_loss_is_cross_entropy_plus_the_latents_error():
+    model, samples = small(latent=None)
     ids = samples[5].ids
     embeddings = model.encoder(ids[None])[0]
     flat = torch.cat([embeddings, torch.zeros(24 - len(ids), 16)]).flatten()
@@ -182,6 +183,71 @@ def test_an_embedding_depends_on_neither_spelling_nor_neighbours(run, tmp_path):
     assert len(first["embedding"]) == 16
     assert again["embedding"] == pytest.approx(first["embedding"], abs=1e-5)
     assert other["embedding"] != pytest.approx(first["embedding"], abs=1e-2)
+
+
+def labelled(folder, label):
+    rows = "\n".join(["smiles,y", *(f"{each},{label(each)}" for each in SMILES)])
+    folder.mkdir()
+    for split in ("train", "valid", "test"):
+        (folder / f"{split}.csv").write_text(rows)
+    return folder
+
+
+def test_fine_tuning_starts_from_the_encoder_and_its_auc_is_that_of_the_predictions(run, tmp_path):
+    positive = {each: each.count("C") % 2 for each in SMILES}
+    data, out = labelled(tmp_path / "data", positive.get), tmp_path / "run"
+    train(data, out, "label_column=y", f"init_from={run.out}", "epochs=2", "keep_every=99").ok()
+    start, parent = load_weights(out, 0), load_weights(run.out)
+    assert [key for key in start if key not in parent] == ["head.weight", "head.bias"]
+    assert all(torch.equal(start[key], parent[key]) for key in start if key in parent)
+
+    rows = surefoot("predict", out, "--data", data / "test.csv").rows()
+    no, yes = (
+        [row["probabilities"]["1"] for row in rows if positive[row["smiles"]] == label]
+        for label in (0, 1)
+    )
+    ranked_right = sum(a < b for a in no for b in yes) / (len(no) * len(yes))
+    scores = json.loads((out / "results.json").read_text())["test"]
+    assert scores["auc"] == pytest.approx(ranked_right)
+
+
+def test_auc_leaves_out_absent_classes_and_reads_small_logits_as_logits():
+    auc = area_under_roc(3)
+    auc.update(torch.tensor([[0.9, 1.0, 0.0]]), torch.tensor([1]))
+    auc.update(torch.tensor([[1.5, 0.0, 0.0]]), torch.tensor([0]))
+    assert auc.compute() == 1
+
+
+def test_with_one_class_in_valid_the_loss_chooses_the_best_checkpoint(tmp_path):
+    data, out = labelled(tmp_path / "data", lambda each: len(each) % 2), tmp_path / "run"
+    (data / "valid.csv").write_text("smiles,y\nCO,1\nCCl,1")
+    assert "valid has no AUC" in train(data, out, "label_column=y", "steps=2").ok().err
+    assert "loss" in status(out)["best"]["key"]
+    assert json.loads((out / "results.json").read_text())["valid"]["auc"] is None
+
+
+def test_weights_that_lose_their_meaning_get_a_warning(run, tmp_path):
+    export, first = tmp_path / "model.safetensors", tmp_path / "first"
+    surefoot("export", run.out, export).ok()
+    words = ("label_column=y", "steps=1")
+    data = labelled(tmp_path / "data", lambda each: "ab"[len(each) % 2])
+    assert "no list of tokens" in train(data, first, *words, f"init_from={export}").ok().err
+    other = labelled(tmp_path / "other", lambda each: "xy"[len(each) % 2])
+    said = train(other, tmp_path / "next", *words, f"init_from={first}").ok().err
+    assert "tells a, b apart" in said
+
+
+def test_a_measured_property_is_learnt_in_its_own_units_which_a_loaded_head_keeps(tmp_path):
+    data, out = labelled(tmp_path / "data", lambda each: 100.5 * len(each)), tmp_path / "run"
+    train(data, out, "label_column=y", "epochs=20", "eval_every=999", "lr=0.01").ok()
+    rows = surefoot("predict", out, "--data", data / "test.csv").rows()
+    predicted = [row["prediction"] for row in rows]
+    assert predicted == pytest.approx([100.5 * len(each) for each in SMILES], abs=150)
+
+    other, next_ = labelled(tmp_path / "other", lambda each: len(each) / 4), tmp_path / "next"
+    train(other, next_, "label_column=y", f"init_from={out}", "steps=1", "lr=1e-9").ok()
+    rows = surefoot("predict", next_, "--data", data / "test.csv").rows()
+    assert [row["prediction"] for row in rows] == pytest.approx(predicted, rel=1e-4)
 
 
 def test_without_data_it_shows_a_file(tmp_path):
@@ -255,15 +321,16 @@ class TestFaultsOfSmiTed:
         assert status(tmp_path)["fingerprint"] == status(run.out)["fingerprint"]
 
     @pytest.mark.parametrize(
-        ("mode", "loss_fn"),
+        ("given", "loss_fn"),
         [
-            ("two-phase", losses.encoder_loss),
-            ("two-phase", losses.decoder_loss),
-            ("direct", partial(losses.direct_loss, mask_share=0.3)),
+            ({}, losses.encoder_loss),
+            ({}, losses.decoder_loss),
+            ({"latent": None}, losses.decoder_loss),
+            ({"mode": "direct"}, partial(losses.direct_loss, mask_share=0.3)),
         ],
     )
-    def test_unequal_chunks_weigh_up_to_the_whole_batch(self, mode, loss_fn):
-        model, samples = small(mode)
+    def test_unequal_chunks_weigh_up_to_the_whole_batch(self, given, loss_fn):
+        model, samples = small(**given)
         chunks = [loss_fn(model, collate(chunk)) for chunk in (samples[:2], samples[2:])]
         weighted = sum(c.value * c.weight for c in chunks) / sum(c.weight for c in chunks)
         whole = loss_fn(model, collate(samples)).value

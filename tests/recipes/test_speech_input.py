@@ -227,3 +227,67 @@ def test_ctc_decoding_keeps_a_double_letter_across_a_blank():
 def test_error_counts(reference, hypothesis, words, characters):
     assert text.word_errors([reference], [hypothesis]) == words
     assert text.character_errors([reference], [hypothesis]) == characters
+
+
+def nemo(folder, *rows):
+    soundfile.write(folder / "long.wav", np.arange(24000, dtype=np.int16), 8000)
+    lines = [json.dumps({"audio_filepath": "long.wav", "text": "a", **row}) for row in rows]
+    (folder / "manifest.json").write_text("\n".join(lines))
+    return folder / "manifest.json"
+
+
+def test_a_nemo_manifest_cuts_its_recordings(tmp_path):
+    rows = [{"duration": 0.5}, {"offset": 1, "duration": 0.25}, {"offset": 2.5}, {"duration": 2.97}]
+    path = nemo(tmp_path, *rows)
+    found = {each.key: each.clip.load(8000) * 2**15 for each in utterances(path)}
+    spans = {key: (wave[0], wave[-1] + 1) for key, wave in found.items()}
+    assert spans == {
+        "long@0": (0, 4000),
+        "long@1": (8000, 10000),
+        "long@2.5": (20000, 24000),
+        "long": (0, 24000),
+    }
+    assert {each.clip.seconds for each in utterances(path, offsets=False)} == {3}
+
+
+@pytest.mark.parametrize("name", ["a.ndjson", "A.JSON"])
+def test_a_duration_alone_cuts_in_any_json_list(tmp_path, name):
+    path = nemo(tmp_path, *[{"duration": 0.5}] * 3).rename(tmp_path / name)
+    assert {each.clip.seconds for each in utterances(path)} == {0.5}
+
+
+def test_a_span_outside_its_recording_is_a_bad_row(tmp_path):
+    rows = [{"offset": 0}, {"offset": 5}, {"offset": -1}, {"offset": 1, "duration": "soon"}]
+    message = refusal(nemo(tmp_path, *rows))
+    assert "line 2: it starts at 5 s, but the recording has 3 s" in message
+    assert "line 3: the offset '-1'" in message and "line 4: the duration 'soon'" in message
+
+
+def test_a_span_that_ends_past_its_recording_is_cut_with_one_warning(tmp_path, caplog):
+    rows = [{"offset": 2}, *({"offset": 2, "duration": each} for each in (1.05, 500, 600))]
+    assert {each.clip.seconds for each in utterances(nemo(tmp_path, *rows))} == {1}
+    (warning,) = (each for each in caplog.messages if "it ends at" in each)
+    assert "line 3: it ends at 502 s, but the recording has 3 s" in warning
+
+
+def test_ljspeech(tmp_path):
+    (tmp_path / "wavs").mkdir()
+    for i in range(4):
+        soundfile.write(tmp_path / f"wavs/LJ-{i}.wav", tone(300, 8000), 8000)
+    lines = ['LJ-0|"Gate 1|"Gate one', 'LJ-1|2, he said."|Two, he said."', "LJ-2|Go|", "LJ-3|On"]
+    (tmp_path / "metadata.csv").write_text("\n".join(lines))
+    for path in (tmp_path, tmp_path / "metadata.csv"):
+        assert [each.text for each in utterances(path)] == [
+            '"gate one',
+            'two, he said."',
+            "go",
+            "on",
+        ]
+    (tmp_path / "wavs/LJ-0.wav").unlink()
+    assert f"line 1: there is no file {tmp_path}/wavs/LJ-0.wav" in refusal(tmp_path)
+
+
+def test_a_segment_names_the_line_that_lists_its_missing_recording(folder):
+    (folder / "segments").write_text("".join(f"k{i} k{i} 0 0.1\n" for i in range(len(WORDS))))
+    (folder / "my wav/2.wav").unlink()
+    assert f"{folder}/wav.scp, line 3: there is no file" in refusal(folder)

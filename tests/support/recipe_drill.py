@@ -13,7 +13,8 @@ from surefoot.drill import tree
 
 
 def drill(recipe, *words, kills=2):
-    command = ("surefoot", "train", recipe, "--out", "{}", *words)
+    # Strict, so that every resume is checked, and a false alarm fails the drill.
+    command = ("surefoot", "train", recipe, "--out", "{}", "strict=true", *words)
     forks = types.SimpleNamespace(Popen=_fork, DEVNULL=None, STDOUT=None)
     with mock.patch.object(tree, "subprocess", forks):
         return surefoot("drill", "--seed", 1, "--kills", kills, "--", *command)

@@ -15,10 +15,7 @@ def forking():
     import_module("deepspeed")
     import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     gc.freeze()  # ZeRO-3 runs the collector as it starts, over every imported module
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+    yield
 
 
 def zero(stage, *, config=None, **options):

@@ -24,6 +24,7 @@ def learnt(folder):
     return {"step": manifest.step, **tensors}
 
 
+@pytest.mark.slow
 def test_peers_are_killed_go_bad_stop_and_come_back(peers, tmp_path):
     a = peers.train("a")
     address = peers.address("a")

@@ -59,6 +59,7 @@ def patiently(condition):
     wait_until(lambda: condition() or time.sleep(0.5))
 
 
+@pytest.mark.slow
 def test_every_tracker_ends_with_each_step_once_after_a_kill_and_a_rollback(tmp_path):
     path = tmp_path / "run"
     specs = ["csv", "tensorboard", "wandb", {"name": "mlflow", "experiment": "tried"}]

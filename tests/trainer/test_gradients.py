@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import surefoot
-from surefoot import BatchLoss, Loss
+from surefoot import BatchLoss, Loss, SurefootError
 
 SGD = {"name": "SGD", "lr": 1.0}
 
@@ -102,7 +102,8 @@ def test_a_batch_with_no_weight_changes_nothing(tmp_path):
     data, model = tokens(), seeded(language_model)
     before = copy.deepcopy(model.state_dict())
     empty = TensorDataset(*(column[1:3] for column in data.tensors))
-    assert trainer(tmp_path, token_loss, model).fit(empty, steps=12).step == 12
+    with pytest.raises(SurefootError, match="No step up to 12 had any weight"):
+        trainer(tmp_path, token_loss, model).fit(empty, steps=12)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -253,3 +254,12 @@ def test_frozen_parameters_stay_as_they_are(tmp_path):
     trainer(tmp_path, model=model).fit(Augmented(), steps=3)
     assert torch.equal(model[0].weight, before["0.weight"])
     assert not torch.equal(model[4].weight, before["4.weight"])
+
+
+@pytest.mark.parametrize("norm_type", [2, 1, "inf"])
+def test_the_logged_norm_is_the_same_with_and_without_clipping(tmp_path, norm_type):
+    for name, clip_norm in (("free", None), ("clipped", 1e9)):
+        fitting = trainer(tmp_path / name, clip_norm=clip_norm, clip_norm_type=norm_type)
+        fitting.fit(Augmented(), steps=4)
+    free, clipped = (logged(tmp_path / name, "grad_norm") for name in ("free", "clipped"))
+    assert len(free) == 4 and free == clipped

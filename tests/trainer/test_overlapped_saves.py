@@ -4,8 +4,9 @@ import time
 
 import pytest
 import torch
-from support.training import Augmented, cross_entropy, kept, trainer
+from support.training import Augmented, cross_entropy, kept, seeded, trainer
 
+import surefoot
 from surefoot.checkpoint.buffers import Buffers
 from surefoot.folder.folder import RunFolder
 
@@ -21,7 +22,7 @@ def left_to_copy(monkeypatch):
 
     def noting(self, *arguments):
         hold(self, *arguments)
-        seen.append(self.unsettled)
+        seen.append(self.copying)
 
     monkeypatch.setattr(Buffers, "wait", late)
     monkeypatch.setattr(Buffers, "hold", noting)
@@ -63,3 +64,22 @@ def test_a_forward_pass_may_change_whatever_it_can_reach(tmp_path, left_to_copy,
     assert list(in_place) == [0, 3, 6, 9, 10]
     assert train(tmp_path / "overlapped") == in_place
     assert left_to_copy == [shown_to is None] * 3
+
+
+def test_a_loop_may_change_optimizer_state_right_after_a_save(tmp_path, left_to_copy):
+    def train(folder, **options):
+        model = seeded()
+        optimizer = torch.optim.AdamW(model.parameters())
+        state = {"model": model, "optimizer": optimizer}
+        with surefoot.Run(folder, state, save_every=2, keep=9, progress=False, **options) as run:
+            for batch in run.batches(Augmented(), 8, steps=7):
+                for moments in optimizer.state.values():
+                    moments["exp_avg"].numpy().__imul__(0.9)
+                cross_entropy(model, batch).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return checkpoints(folder)
+
+    blocking = train(tmp_path / "blocking", background_save=False)
+    assert list(blocking) == [0, 2, 4, 6, 7]
+    assert train(tmp_path / "background") == blocking

@@ -3,19 +3,20 @@
 import torch
 from support.training import Augmented, cross_entropy, kept, logged, trainer
 
-from surefoot.strategies import Strategy
+from surefoot.strategies.base import Strategy
+from surefoot.strategies.values import Update
 
 
 class Erratic(Strategy):
     def __init__(self, moves, joins_at=0):
         self.moves, self.joins_at = iter(moves), joins_at
 
-    def resume(self, session):
-        return max(session.step, self.joins_at)
+    def resume(self, context):
+        return max(0, self.joins_at - context.step)
 
-    def update(self, learner, factor, session, totals):
-        super().update(learner, factor, session, totals)
-        return session.step + next(self.moves)
+    def update(self, trainable, gradient):
+        super().update(trainable, gradient)
+        return Update(next(self.moves))
 
 
 def test_logs_saves_and_evaluations_follow_the_step_reached(tmp_path):

@@ -6,7 +6,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.loans import Loans
+from surefoot import _torch
 from surefoot.checkpoint.snapshot import Snapshot
 
 Pairs = list[tuple[Tensor, Tensor]]
@@ -31,24 +31,22 @@ class _Share:
 
 
 class Buffers:
-    """The training thread calls `hold` and `settle`, and the saving thread calls `wait`."""
+    """The training thread calls `hold` and `finish_copy`, and the saving thread calls `wait`."""
 
     def __init__(self) -> None:
-        self.unsettled = False
-        self.loans = Loans()
+        self.copying = False
         self._buffers: dict[str, Tensor] = {}
         self._shares: list[_Share] = []
         self._copied: list[torch.cuda.Event] = []
         self._under_way: list[tuple[torch.device, torch.cuda.Event, Pairs]] = []
 
-    def hold(self, snapshot: Snapshot, steady: tuple[str, ...] = ()) -> None:
+    def hold(self, snapshot: Snapshot, copy_later: tuple[str, ...] = ()) -> None:
         """Replace each part's data by a copy. Call `wait` before reading the copies.
 
-        Tensors whose names start with one of `steady` are copied while training goes on. Nothing
-        may change them before `settle` is called. So are those that can be borrowed, which may
-        change at any time.
+        Tensors whose names start with one of `copy_later` are copied while training goes on.
+        Nothing may change them before `finish_copy` is called.
         """
-        self.settle()
+        self.finish_copy()
         spare, self._buffers = self._buffers, {}
         now: dict[torch.device, Pairs] = defaultdict(list)
         later: dict[torch.device, Pairs] = defaultdict(list)
@@ -58,14 +56,12 @@ class Buffers:
                 buffer = torch.empty(
                     data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda
                 )
-            stays = all(name.startswith(steady) for name in part.names)
-            waits = stays and (data.is_cpu or data.is_cuda)
-            if not waits and (loan := self.loans.borrow(data)) is not None:
-                data, waits = loan, True
-            (later if waits else now)[data.device].append((buffer, data))
+            unchanging = all(name.startswith(copy_later) for name in part.names)
+            deferred = unchanging and (data.is_cpu or data.is_cuda)
+            (later if deferred else now)[data.device].append((buffer, data))
             part.data = self._buffers[part.key] = buffer
 
-        self._copied, self.unsettled = [], bool(later)
+        self._copied, self.copying = [], bool(later)
         for device, pairs in now.items():
             if device.type == "cuda":
                 # The device waits, and not the host: no kernel may change a tensor meanwhile.
@@ -78,14 +74,13 @@ class Buffers:
             else:
                 self._shares = _in_shares(pairs)
 
-    def settle(self) -> None:
-        """Make it safe to change the steady tensors, and cheap to change the borrowed ones."""
+    def finish_copy(self) -> None:
+        """Make it safe to change the tensors that are copied later."""
         for share in reversed(self._shares):  # it meets the saving thread part of the way
             share.copy()
-        self.loans.give_back()
         for device, copied, _ in self._under_way:
             torch.cuda.current_stream(device).wait_event(copied)
-        self._shares, self._under_way, self.unsettled = [], [], False
+        self._shares, self._under_way, self.copying = [], [], False
 
     def wait(self) -> None:
         for share in self._shares:
@@ -114,4 +109,4 @@ def _in_shares(pairs: Pairs) -> list[_Share]:
 
 
 def _copy(pairs: Pairs) -> None:
-    torch._foreach_copy_([buffer for buffer, _ in pairs], [data for _, data in pairs])
+    _torch.copy_each([buffer for buffer, _ in pairs], [data for _, data in pairs])

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from surefoot.checkpoint.snapshot import Part, Snapshot
+from surefoot.checkpoint import own
+from surefoot.checkpoint.checksums import checksums
+from surefoot.checkpoint.snapshot import ON_DEVICE, Part, Snapshot
 from surefoot.errors import StorageError
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import FileRecord, Manifest, Piece
@@ -18,9 +20,11 @@ class Frozen:
     """
 
     def __init__(self, rank: int, *, reference: bool) -> None:
+        self._rank = rank
         self._file = f"{PREFIX}{rank:05d}.safetensors"
         self._reference = reference
         self._hashes: dict[str, str] | None = None
+        self._on_device: dict[str, str] = {}  # what a device made of the bytes with those hashes
         self._source: tuple[int, FileRecord] | None = None
 
     def inherit(self, manifest: Manifest) -> None:
@@ -29,16 +33,29 @@ class Frozen:
         hashes = {piece.key: piece.checksum for _, piece in pieces_in(manifest, file)}
         self._hashes = hashes if hashes or self._reference else None
         self._source = (manifest.step, manifest.files[file]) if hashes and file else None
+        self._on_device = own.bookkeeping(manifest, self._rank, ON_DEVICE)
 
     def select(self, snapshot: Snapshot) -> list[Part]:
         """The parts to share. Hashing them costs less than copying them would."""
-        if self._hashes is None:
-            parts = [part for part in snapshot.parts if part.frozen]
-            hashes = {part.key: part.checksum() for part in parts}
-        else:
-            known = self._hashes
-            parts = [p for p in snapshot.parts if p.key in known and p.checksum() == known[p.key]]
-            hashes = {part.key: known[part.key] for part in parts}
+        known = self._hashes
+        parts = [p for p in snapshot.parts if (p.frozen if known is None else p.key in known)]
+        away = [part for part in parts if not part.data.is_cpu]
+        now = dict(zip([p.key for p in away], checksums([p.data for p in away]), strict=True))
+
+        def hash_of(part: Part) -> str | None:
+            # A tensor on a device comes to the host for its first hash, and never again.
+            if known is None or part.key not in now or part.key not in self._on_device:
+                return part.checksum()
+            return known[part.key] if now[part.key] == self._on_device[part.key] else None
+
+        found = {part.key: hash_of(part) for part in parts}
+        hashes = {
+            key: each for key, each in found.items() if each and (known or found)[key] == each
+        }
+        parts = [part for part in parts if part.key in hashes]
+        self._on_device = {key: each for key, each in now.items() if key in hashes}
+        if self._on_device:
+            snapshot.add(ON_DEVICE, self._on_device)
         if hashes != self._hashes:
             # The file holds exactly the shared parts, so that a model can always rebuild it.
             self._hashes, self._source = hashes, None
@@ -81,7 +98,7 @@ def in_memory(snapshot: Snapshot, manifest: Manifest, file: str | None) -> dict[
             live.setdefault(name, []).append(part)
     found = {}
     for name, piece in pieces_in(manifest, file):
-        for part in live.get(name, []):
+        for part in live.get(name) or live.get(name.rpartition(own.OWN)[2], []):
             if piece.key not in found and part.start <= piece.start and piece.stop <= part.stop:
                 candidate = part.within(piece.start, piece.stop)
                 if candidate.checksum() == piece.checksum:

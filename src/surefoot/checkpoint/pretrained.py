@@ -8,7 +8,7 @@ import torch
 
 from surefoot.errors import SurefootError, need
 
-_NAMES_CODE = ("attn_implementation", "experts_implementation", "auto_map")
+_NAMES_CODE = ("attn_implementation", "experts_implementation", "auto_map", "kernel_config")
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ def skeleton(name: str, config: Mapping[str, Any]) -> Any:
             return None
         model: Any = kind
         with torch.device("meta"):
-            return model(model.config_class.from_dict(_without_code(config)))
+            return model(model.config_class.from_dict(without_code(config)))
     except ConnectionError as error:
         raise SurefootError(
             f"transformers cannot build the {name} without the hub, which surefoot does not ask."
@@ -56,10 +56,10 @@ def skeleton(name: str, config: Mapping[str, Any]) -> Any:
         raise SurefootError(f"transformers cannot build the {name}: {cause}.") from error
 
 
-def _without_code(config: Mapping[str, Any]) -> dict[str, Any]:
+def without_code(config: Mapping[str, Any]) -> dict[str, Any]:
     """A config can name a kernel or a model class, which transformers would fetch and run."""
     return {
-        key: _without_code(value) if isinstance(value, dict) else value
+        key: without_code(value) if isinstance(value, dict) else value
         for key, value in config.items()
         if not any(word in key for word in _NAMES_CODE)
     }

@@ -8,22 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.checkpoint import identities, kinds, own
+from surefoot.checkpoint.own import OWN
 from surefoot.checkpoint.state import State
-from surefoot.checkpoint.tensors import (
-    DTYPE_NAMES,
-    Shard,
-    is_distributed,
-    is_finite,
-    plain,
-    raw,
-    shard_of,
-)
+from surefoot.checkpoint.tensors import DTYPE_NAMES, is_finite, plain, raw, shard_of
 from surefoot.checkpoint.tree import Tensors, encode
+from surefoot.errors import SurefootError
 from surefoot.folder.manifest import checksum
 from surefoot.folder.staging import Blob
+from surefoot.group import Group
 
-# Ends the prefix of a tensor that belongs to one process, as in "rank1::totals/seen".
-OWN = "::"
+ON_DEVICE = "_frozen"
+"""The checksums that a device computed of frozen parts."""
 
 
 @dataclass
@@ -51,7 +47,8 @@ class Part:
 
     def blob(self) -> Blob:
         shape = self.shape if self.whole else (self.data.numel(),)
-        return Blob(self.key, DTYPE_NAMES[self.data.dtype], shape, raw(plain(self.data)))
+        # Only when its turn comes, so that a blocking save holds one tensor at a time on the host.
+        return Blob(self.key, DTYPE_NAMES[self.data.dtype], shape, lambda: raw(plain(self.data)))
 
     def checksum(self) -> str:
         return checksum(raw(plain(self.data)))
@@ -72,6 +69,10 @@ class Snapshot:
     def bytes(self) -> int:
         return sum(part.data.nbytes for part in self.parts)
 
+    def add(self, name: str, value: Any) -> None:
+        """Store a value that says how to treat the state, and holds no tensors."""
+        self.trees[name] = encode(value, name, {})
+
     def non_finite(self, exempt: Collection[str] = ()) -> Iterator[str]:
         """The names of the user's tensors that hold a NaN or an infinity."""
         for part in self.parts:
@@ -81,20 +82,76 @@ class Snapshot:
 
 
 def take(state: State, rank: int, *, everything: bool = False) -> Snapshot:
-    """What this process must write, or else all that it holds. The parts are views, not copies."""
-    snapshot = Snapshot()
+    """What this process must write, or else all that it holds. The parts are views, not copies.
+
+    Of models and optimizers, the first process's copy stands for all. `take_together` checks that.
+    """
+    return _cut(_encode(state, rank), rank, own.NOTHING, everything)
+
+
+def take_together(state: State, group: Group, replicated: Collection[str] = ()) -> Snapshot:
+    """`take` on every process at once, each adding whatever it does not hold as the first does.
+
+    The `replicated` entries are known to be the same everywhere, and are not compared.
+    """
+    if group.size == 1:
+        return take(state, 0)
+    encoded, summary = own.Encoded(), own.Summary(group.rank)
+
+    def summarise() -> own.Summary:
+        nonlocal encoded, summary
+        encoded = _encode(state, group.rank)
+        summary = own.summarise(encoded, group, replicated)
+        return summary.for_others()
+
+    summaries = group.each(summarise)
+    return _cut(encoded, group.rank, own.compare(state, encoded, summary, summaries), False)
+
+
+def check_storable(state: State) -> None:
+    """Refuse now what the next save would. It looks only at the user's own objects."""
+    for entry, value in state.capture(kinds.users(state.entries)).items():
+        _encode_entry(entry, value, {}, "")
+
+
+def _encode_entry(entry: str, value: Any, tensors: Tensors, prefix: str) -> Any:
+    try:
+        return encode(value, entry, tensors, own=prefix)
+    except RecursionError:
+        raise SurefootError(
+            f"The state of {entry!r} holds itself, so it cannot be stored. Take that reference out."
+        ) from None
+
+
+def _encode(state: State, rank: int) -> own.Encoded:
+    encoded, captured = own.Encoded(), state.capture()
+    # A process with no notes of its own must say so, or it would be given the first's.
+    extras = {
+        k: v for k, v in state.extras(captured).items() if v or (rank and k == identities.ENTRY)
+    }
+    for entry, value in {**captured, **extras}.items():
+        prefix = own.prefix(rank) if state.per_process(entry) else ""
+        encoded.trees[entry] = _encode_entry(entry, value, encoded.tensors, prefix)
+        if not state.per_process(entry):
+            encoded.shared.add(entry)
+    if not rank:
+        state.warn_if_unloadable(captured)
+    return encoded
+
+
+def _cut(encoded: own.Encoded, rank: int, mine: own.Own, everything: bool) -> Snapshot:
+    """Keep what this process writes, and cut its tensors into parts."""
+    left_out = set() if everything or not rank else encoded.shared - mine.trees
+    snapshot = Snapshot({k: tree for k, tree in encoded.trees.items() if k not in left_out})
+    if mine.names:
+        snapshot.add(own.ENTRY, {"names": mine.names, "trained": mine.trained})
     tied: dict[Any, Part] = {}
-    tensors: Tensors = {}
-    for entry, value in state.capture().items():
-        own = f"rank{rank}{OWN}" if rank and state.per_process(entry) else ""
-        tree = encode(value, entry, tensors, own=own)
-        if own or not rank:
-            snapshot.trees[entry] = tree
-    for name, tensor in tensors.items():
-        sharded = isinstance(tensor, Shard) or is_distributed(tensor)
-        if rank and not (everything or sharded or name.startswith(f"rank{rank}{OWN}")):
-            continue  # every process has this one, and the first writes it
-        shard = shard_of(tensor)
+    for common_name, tensor in encoded.tensors.items():
+        name, shard = mine.names.get(common_name, common_name), shard_of(tensor)
+        # Of the processes, or meshes, that hold it alike, the one with the first process writes.
+        elsewhere = own.holders(tensor, shard, rank)[0] != 0 and not own.is_own(name)
+        if elsewhere and not everything:
+            continue
         snapshot.layouts[name] = (shard.dtype, shard.shape)
         frozen = shard.frozen or (isinstance(tensor, nn.Parameter) and not tensor.requires_grad)
         for start, data in [] if shard.replica and not everything else shard.parts:

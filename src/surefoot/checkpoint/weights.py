@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surefoot.checkpoint.loader import open_entries
 from surefoot.checkpoint.state import State
-from surefoot.checkpoint.tensors import Shard, Stored, shard_of
+from surefoot.checkpoint.tensors import Shard, Stored, device_offset, shard_of
 from surefoot.checkpoint.tree import map_leaves
 from surefoot.errors import SurefootError, nearest
 from surefoot.folder.folder import RunFolder
@@ -24,16 +25,21 @@ def load_weights(
     `which` is "last", "best" or a kept step. Tensors that the run stores by hash alone
     (`frozen="reference"`) are left out.
     """
+    with open_weights(folder, which, entry, Group()) as stored:
+        return {key: value.read() for key, value in stored.items()}
+
+
+@contextmanager
+def open_weights(
+    folder: str | os.PathLike[str], which: str | int, entry: str, group: Group
+) -> Iterator[dict[str, Stored]]:
+    """The same tensors, verified and still on disk."""
     source = RunFolder(folder)
-    manifest = source.resolve(which)
-    source.verify(manifest)
+    manifest = group.first(lambda: source.resolve(which))
+    group.first(lambda: source.verify(manifest))
     with open_entries(source, manifest) as entries:
-        saved = pick(entries, entry, source.location)
-        return {
-            key: value.read()
-            for key, value in saved.items()
-            if isinstance(value, Stored) and value.fill is not None
-        }
+        saved = pick(entries, entry, source.location).items()
+        yield {k: v for k, v in saved if isinstance(v, Stored) and v.fill is not None}
 
 
 @contextmanager
@@ -44,16 +50,16 @@ def borrowed(state: State, folder: RunFolder, which: str | int, group: Group) ->
     present = map_leaves(state.capture(), copied)
     with open_entries(folder, manifest, group) as entries:
         saved = pick(entries, "model", folder.location)
-        reshaped = {*manifest.run.get("reshaped", ()), *state.buffer_shapes()}
+        reshaped = {*manifest.record.reshaped, *state.buffer_shapes()}
         if problems := state.differences("model", saved, reshaped):
             raise SurefootError(
                 f"The weights in {folder.location} do not fit the model: {problems[0]}."
             )
-        state.restore({"model": saved})
+        state.restore({"model": saved}, verify=False)
     try:
         yield
     finally:
-        state.restore(present)
+        state.restore(present, verify=False)
 
 
 def copied(value: Any) -> Any:
@@ -66,8 +72,9 @@ def copied(value: Any) -> Any:
     def fill(start: int, out: Tensor) -> None:
         out.copy_(parts[start].reshape(out.shape))
 
-    device = value.device.type if isinstance(value, Tensor) else "cpu"
-    return Stored(shard.shape, shard.dtype, fill, device)
+    device = value.device if isinstance(value, Tensor) else torch.device("cpu")
+    stored = Stored(shard.shape, shard.dtype, fill, device.type, device_offset(device))
+    return stored.untiled(shard.cuts)
 
 
 def pick(entries: dict[str, Any], entry: str, location: str) -> dict[str, Any]:
@@ -82,4 +89,7 @@ def pick(entries: dict[str, Any], entry: str, location: str) -> dict[str, Any]:
             f"{location} holds no weights under the entry {entry!r}. "
             f"Name one with entry=. {nearest(entry, choices)}"
         )
+    if entry == "model":  # a Trainer that averages its weights scores the averages
+        averages = entries.get("_average") or {}
+        return {key: averages.get(key, value) for key, value in entries[entry].items()}
     return entries[entry]

@@ -20,8 +20,15 @@ from surefoot.errors import SurefootError, nearest
 
 COMMANDS = {
     "train": ("train", "train a recipe, or resume it"),
+    "run": ("run", "run a script, and restart it warm when a process is lost"),
     "predict": ("predict", "run a trained recipe on new input"),
-    "status": ("status", "show where a run stands"),
+    "tokenize": ("tokenize", "turn text into a folder of token ids"),
+    "status": ("status", "show where a run stands, or compare several"),
+    "save": ("save", "have a live job save, and keep that checkpoint"),
+    "stop": ("stop", "have a live job save and exit"),
+    "set": ("set_", "scale a run's learning rate, or skip steps"),
+    "samples": ("samples", "list the samples of a step"),
+    "replay": ("replay", "compute a past step again, and explain it"),
     "verify": ("verify", "check every checksum of a run"),
     "export": ("export", "write a run's weights for use elsewhere"),
     "import": ("import_", "take in another trainer's checkpoint"),

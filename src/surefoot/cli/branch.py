@@ -1,16 +1,21 @@
 """Start a new run from a kept step of another, which is left as it is.
 
 Then train in the new folder. Its first start may change the rate, the optimizer, the schedule,
-the batch size, the data and the seed.
+the batch size, the data and the seed. A command after -- is run at once, with {} for that folder:
+
+    surefoot branch runs/a --step 8000 --out runs/b --cooldown 1000 -- python train.py {}
 """
 
 import argparse
 import os
 import shlex
 
-from surefoot.cli import output
+from surefoot.cli import output, rerun
+from surefoot.folder.amendments import Amendment
 from surefoot.folder.branch import branch
 from surefoot.folder.status import status
+
+parse = rerun.parse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,18 +25,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--out", metavar="DIR", required=True, help="the new run folder")
     parser.add_argument("--stage", metavar="NAME", help="in a folder of several runs, which one")
-
-
-def run(args: argparse.Namespace) -> None:
-    folder, out = os.path.expanduser(args.folder), os.path.expanduser(args.out)
-    step = branch(folder, out, step=args.step, stage=args.stage)
-    recipe = (status(out)["extra"] or {}).get("recipe")
-    how = "Run your script on that folder, with any new settings."
-    if recipe:
-        how = f"Go on with: surefoot train {recipe} --out {shlex.quote(out)} [key=value ...]"
-    print(
-        output.printable(
-            f"{out} starts from step {step} of {folder}.\n{how}\n"
-            "steps and epochs are totals, counted from the start of the first run."
-        )
+    parser.add_argument(
+        "--cooldown",
+        metavar="STEPS",
+        type=int,
+        help="end after so many, with the rate falling to 0",
     )
+
+
+def run(args: argparse.Namespace) -> int:
+    folder, out = os.path.expanduser(args.folder), os.path.expanduser(args.out)
+    step = branch(folder, out, step=args.step, stage=args.stage, cooldown=args.cooldown)
+    state = status(out)
+    lines = [f"{out} starts from step {step} of {folder}."]
+    if amendments := [str(Amendment.of(each)) for each in state["amendments"]]:
+        lines.append(f"Its amendments: {'; '.join(amendments)}.")
+    if not args.command:
+        how = "Run your script on that folder, with any new settings."
+        if recipe := (state["extra"] or {}).get("recipe"):
+            how = f"Go on with: surefoot train {recipe} --out {shlex.quote(out)} [key=value ...]"
+        length = "steps and epochs are totals, counted from the start of the first run."
+        if args.cooldown:
+            length = "It ends with the cool-down, whatever steps or epochs it is given."
+        lines += [how, length]
+    print(output.printable("\n".join(lines)), flush=True)
+    return rerun.call(args.command, out) if args.command else 0

@@ -1,8 +1,8 @@
 """Write a run's weights for use elsewhere.
 
 OUT ending in .safetensors or .pt gives that kind of file. Under any other name, a Hugging Face
-model becomes a folder for from_pretrained, and a PEFT model an adapter. OUT may hold fields:
-'best-{step}-{valid/loss:.3f}.safetensors'.
+model becomes a folder for from_pretrained and pipeline, and a PEFT model an adapter. A recipe's
+LoRA is merged. OUT may hold fields: 'best-{step}-{valid/loss:.3f}.safetensors'.
 """
 
 import argparse
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         if not word.partition("=")[0] or "=" not in word:
             raise SurefootError(f"--info takes KEY=TEXT, not {word!r}.")
 
-    from surefoot.checkpoint.exporting.exporter import export
+    from surefoot.recipes.exporting import export
 
     output.show_notices()
     path = export(

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import time
+from pathlib import Path
 from typing import Any
 
 from surefoot.cli import output
@@ -20,25 +21,31 @@ _CONNECT_SECONDS = 10.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("peers", metavar="PEER", nargs="+", help="an address, or a run folder")
     parser.add_argument("--prefix", help="the swarm's prefix, if it has one of its own")
+    parser.add_argument("--invitation", metavar="FILE", help="that of a members-only swarm")
     parser.add_argument("--every", metavar="S", type=float, default=5, help="seconds between looks")
     parser.add_argument("--once", action="store_true", help="look once, and exit")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each look")
 
 
 def run(args: argparse.Namespace) -> None:
-    from surefoot.run.options import seconds
+    from surefoot.arguments import seconds
     from surefoot.strategies.swarm import helpers, metrics, options
 
     every = seconds("--every", args.every)
-    found = [_addresses(peer) for peer in args.peers]
-    peers = options.addresses([address for addresses, _ in found for address in addresses])
-    recorded = next((prefix for _, prefix in found if prefix), options.DEFAULT_PREFIX)
-    prefix = options.checked_prefix(args.prefix or recorded)
+    found = [_known_of(peer) for peer in args.peers]
+    peers = options.addresses([address for each in found for address in each["addresses"]])
+    recorded = next((each for each in found if "prefix" in each), {})
+    prefix = options.checked_prefix(args.prefix or recorded.get("prefix", options.DEFAULT_PREFIX))
+    named = args.invitation or recorded.get("invitation")
+    invitation = Path(named).expanduser() if named else None
     helpers.load_hivemind()
     from surefoot.strategies.swarm.node import Node
 
     output.show_notices()
-    with Node(options.SwarmOptions(peers, client_mode=True, timeout=_CONNECT_SECONDS)) as node:
+    reader = options.SwarmOptions(
+        peers, client_mode=True, timeout=_CONNECT_SECONDS, invitation=invitation
+    )
+    with Node(reader) as node:
         while True:
             records, present = node.read(f"{prefix}_metrics"), node.read(f"{prefix}_terms")
             view = metrics.overview(records or {}, present or ())
@@ -48,9 +55,10 @@ def run(args: argparse.Namespace) -> None:
             time.sleep(every)
 
 
-def _addresses(peer: str) -> tuple[list[str], str | None]:
+def _known_of(peer: str) -> dict[str, Any]:
+    """Its addresses, and from a run folder the rest of what the peer recorded as it joined."""
     if peer.startswith(("/ip4/", "/ip6/", "/dns")):
-        return [peer], None
+        return {"addresses": [peer]}
     folder = RunFolder(os.path.expanduser(peer))
     folder.require_run()
     starts = [event for event in folder.events.read() if event["event"] == "swarm"]
@@ -59,7 +67,7 @@ def _addresses(peer: str) -> tuple[list[str], str | None]:
             f"{peer} is not the folder of a swarm's peer that accepts connections. "
             "Give the folder or the address of one that does."
         )
-    return starts[-1]["addresses"], starts[-1]["prefix"]
+    return starts[-1]
 
 
 def _described(view: dict[str, Any], prefix: str) -> str:

@@ -4,18 +4,13 @@ import contextlib
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
-from surefoot.errors import StorageError, SurefootError
+from surefoot.errors import StorageError, SurefootError, printable
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def printable(text: str) -> str:
-    """`text` without the control characters that a terminal would obey."""
-    return _CONTROL.sub("\ufffd", text)
+__all__ = ["printable", "replacing", "sections", "show_notices", "size", "table"]
 
 
 def show_notices(*, quiet: bool = False) -> None:
@@ -25,6 +20,21 @@ def show_notices(*, quiet: bool = False) -> None:
     progress.show_notices()
     if quiet:
         progress.log.setLevel(logging.ERROR)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Lines with their cells in columns."""
+    cells = [[re.sub(r"\s", " ", cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+
+
+def sections(title: str, parts: Iterable[tuple[str, Sequence[str]]], *, width: int) -> str:
+    """A title, and under it each part's lines beside its label."""
+    lines = [title]
+    for label, values in parts:
+        lines += [f"  {'' if at else label:<{width}}{value}" for at, value in enumerate(values)]
+    return "\n".join(lines)
 
 
 def size(count: float) -> str:

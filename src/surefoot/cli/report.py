@@ -9,7 +9,9 @@ from surefoot.errors import SurefootError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folders", nargs="+", metavar="DIR", help="a run folder: a path or a URL")
+    parser.add_argument(
+        "folders", nargs="+", metavar="DIR", help="a run folder or a sweep's: a path or a URL"
+    )
     parser.add_argument(
         "--out",
         metavar="FILE",

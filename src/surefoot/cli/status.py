@@ -1,31 +1,97 @@
-"""Show where a run stands. It is safe to use while the run trains."""
+"""Show where a run stands. It is safe to use while the run trains.
+
+Several runs, or a folder that holds a sweep, give one table.
+"""
 
 import argparse
 import json
 import os
+import re
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 from surefoot.cli import output
+from surefoot.folder import clock
+from surefoot.folder.amendments import Amendment
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.info import stored_info
+from surefoot.folder.records import RunInfo
 from surefoot.folder.status import status
+from surefoot.folder.sweeps import differing, runs_in
 
 _CHECKPOINTS_SHOWN = 8
+_MOST_SETTINGS = 8
+_LONGEST_CELL = 32
+_LOSS = re.compile(r"(valid/(.+/)?)?loss")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="DIR", help="a run folder: a path or a URL")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("folder", metavar="DIR", help="a run folder or a sweep's: a path or a URL")
+    parser.add_argument("others", nargs="*", default=[], metavar="DIR", help="more, to compare")
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each run")
 
 
 def run(args: argparse.Namespace) -> None:
-    state = status(os.path.expanduser(args.folder))
+    given = [os.path.expanduser(each) for each in (args.folder, *args.others)]
+    runs = [location for each in given for location in runs_in(each)]
+    states = [status(location) for location in runs]
+    alone = len(given) == 1 and runs == given
     if args.json:
-        print(json.dumps(state, indent=2))
-        return
-    lines = [f"{args.folder}: {_headline(state)}"]
-    for label, values in _sections(state):
-        lines += [f"  {'' if at else label:<13}{value}" for at, value in enumerate(values)]
-    print(output.printable("\n".join(lines)))
+        print(json.dumps(states[0] if alone else states, indent=2))
+    elif alone:
+        title = f"{args.folder}: {_headline(states[0])}"
+        print(output.printable(output.sections(title, _sections(states[0]), width=13)))
+    else:
+        print(output.printable("\n".join(_comparison(runs, states))))
+
+
+def _comparison(runs: list[str], states: list[dict[str, Any]]) -> list[str]:
+    columns = {
+        "run": runs,
+        "state": ["crashed" if s["crash"] and not s["live"] else s["state"] for s in states],
+        "step": [f"{_reached(state):,}" for state in states],
+    }
+    results = _results(states)
+    settings = list(differing([_settings(state) for state in states]).items())
+    for key, values in settings[:_MOST_SETTINGS]:
+        names = (key.removeprefix("config."), key, f"settings.{key}")
+        free = next(name for name in names if name not in columns | results)
+        columns[free] = list(map(_setting, values))
+    columns |= results
+    lines = output.table([list(columns), *zip(*columns.values(), strict=True)])
+    if rest := [key for key, _ in settings[_MOST_SETTINGS:]]:
+        lines.append(f"These differ too, as `surefoot report` shows: {', '.join(rest)}")
+    return lines
+
+
+def _results(states: list[dict[str, Any]]) -> dict[str, list[str]]:
+    logged = [state["metrics"] for state in states]
+    columns = {
+        f"last {key}": [_number(each[key]) if key in each else "-" for each in logged]
+        for key in sorted({key for each in logged for key in each if _LOSS.fullmatch(key)})
+    }
+    if any(best := [_best(state) for state in states]):
+        columns["best"] = [each[0] if each else "-" for each in best]
+    return columns
+
+
+def _settings(state: dict[str, Any]) -> dict[str, Any]:
+    begun = [run for run in state.get("stages", [state]) if run["state"] != "waiting"]
+    info = (stored_info(RunFolder(begun[-1]["folder"])) if begun else None) or RunInfo()
+    recorded = info.settings or (info.origin.settings if info.origin else None) or {}
+    settings = {"config": None, **recorded}  # the user's own names come first
+    return settings | {"amended": "; ".join(_amendments(state)) or None}
+
+
+def _setting(encoded: str | None) -> str:
+    value = "-" if encoded is None else json.loads(encoded)
+    text = value if isinstance(value, str) else str(encoded)
+    return text if len(text) <= _LONGEST_CELL else f"{text[: _LONGEST_CELL - 3]}..."
+
+
+def _reached(state: dict[str, Any]) -> int:
+    return state["step"] if state["finished"] else max(state["step"], state["logged_step"])
 
 
 def _headline(state: dict[str, Any]) -> str:
@@ -38,7 +104,7 @@ def _headline(state: dict[str, Any]) -> str:
         return f"{state['state']} at step {state['step']:,}"
     total = state["target"].get("total_steps")
     of = f" of {total:,}" if isinstance(total, int) else ""
-    reached = max(state["step"], state["logged_step"])
+    reached = _reached(state)
     if state["live"]:
         return f"live at step {reached:,}{of}"
     if not state["checkpoints"]:
@@ -49,17 +115,24 @@ def _headline(state: dict[str, Any]) -> str:
 def _sections(state: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     if recipe := (state["extra"] or {}).get("recipe"):
         yield "recipe", [str(recipe)]
+    if crash := state["crash"]:
+        rank = f" on rank {crash['rank']}" if crash.get("rank") else ""
+        first, *rest = str(crash.get("error")).splitlines() or [""]
+        where = crash["where"][-1:] if isinstance(crash.get("where"), list) else []
+        yield "crashed", [f"after step {crash['step']:,}{rank}: {first}", *rest[:5], *where]
     yield "stages", _aligned({each["name"]: _headline(each) for each in state.get("stages", ())})
     yield "metrics", _aligned({key: _number(value) for key, value in state["metrics"].items()})
-    if (best := state["best"]) and best.get("scores"):
-        step, value = best["scores"][0]
-        yield "best", [f"{best['key']} {_number(value)} at step {step:,}"]
+    yield "best", _best(state)
+    yield "amended", _amendments(state)
     if kept := state["checkpoints"]:
         steps = ", ".join(str(each["step"]) for each in kept[-_CHECKPOINTS_SHOWN:])
         more = "..., " if len(kept) > _CHECKPOINTS_SHOWN else ""
         each = output.size(kept[-1]["size"])
         yield "checkpoints", [f"{more}{steps} (the newest has {each})"]
         yield "fingerprint", [state["fingerprint"]]
+    checks = filter(None, [*state["failed_checks"], state["check"]])
+    yield "time", _clock(state["clock"])
+    yield "check", list(dict.fromkeys(map(_check, checks)))
     runs = state.get("stages", [state])
     yield "damaged", [each["problem"] for run in runs for each in run["damaged"]]
     aside = [each for run in runs for each in run["aside"]]
@@ -67,8 +140,32 @@ def _sections(state: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
 
 
 def _aligned(values: dict[str, str]) -> list[str]:
-    width = max(map(len, values), default=0)
-    return [f"{key:<{width}}  {value}" for key, value in values.items()]
+    return output.table(list(values.items()))
+
+
+def _clock(seconds: dict[str, float]) -> list[str]:
+    if not (total := seconds["total"]):
+        return []
+    parts = ", ".join(f"{name} {seconds[key] / total:.0%}" for key, name in clock.PARTS.items())
+    return [f"{timedelta(seconds=round(total))} in all: {parts}"]
+
+
+def _best(state: dict[str, Any]) -> list[str]:
+    scores = (state["best"] or {}).get("scores") or []
+    return [f"{state['best']['key']} {_number(v)} at step {step:,}" for step, v in scores[:1]]
+
+
+def _amendments(state: dict[str, Any]) -> list[str]:
+    return [str(Amendment.of(each)) for each in state["amendments"]]
+
+
+def _check(check: dict[str, Any]) -> str:
+    step = f"step {check.get('step')}"
+    if check.get("same") is None:
+        return f"{step} is unchecked: {check.get('unchecked') or 'it has not been redone yet'}"
+    if check["same"]:
+        return f"{step} was redone, and came out the same"
+    return f"{step} was redone, and differs, first in {check.get('first')}"
 
 
 def _number(value: object) -> str:

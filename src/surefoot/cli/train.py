@@ -50,6 +50,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
 
 
 def run(args: argparse.Namespace) -> int:
+    from surefoot.folder.jobs import may_start_over
     from surefoot.recipes.job import Job, is_first_process
     from surefoot.recipes.resolve import resolve
     from surefoot.recipes.sources import read_assignments, read_config
@@ -57,8 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
     kind = recipes.load(args.recipe, "settings").Settings
     out = os.path.expanduser(args.out)
-    # torchrun restarts with the same command line, and must then find what was saved.
-    fresh = args.fresh and os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0"
+    fresh = args.fresh and may_start_over(out)
     stored = None if fresh else stored_defaults(out, args.recipe, kind)
     layers = [stored.settings] if stored else []
     if args.config is not None:
@@ -71,9 +71,11 @@ def run(args: argparse.Namespace) -> int:
         data = paths.existing(stored.data, "The run's --data")
 
     if args.nproc not in (None, 1):
-        from surefoot.cli.launch import launch
+        from surefoot.launch.program import Program
+        from surefoot.launch.supervisor import Layout, supervise
 
-        return launch(args.nproc, _without_nproc(args))
+        program = Program("surefoot", _without_nproc(args), is_module=True)
+        return supervise(program, Layout.of(args.nproc))
 
     output.show_notices(quiet=not is_first_process())
     job = Job(args.recipe, settings, data, out, fresh)

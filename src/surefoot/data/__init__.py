@@ -2,10 +2,12 @@
 
 from surefoot.data.batch import Batch, Cursor, MicroBatch
 from surefoot.data.feed import Feed, Loading
+from surefoot.data.identity import recognised
 from surefoot.data.nested import to_device
 from surefoot.data.opening import in_order, open_feed
 from surefoot.data.permutation import PLAN_VERSION
 from surefoot.data.seeds import Purpose, reseed
+from surefoot.data.target import StepsIn, Target
 
 __all__ = [
     "PLAN_VERSION",
@@ -15,8 +17,11 @@ __all__ = [
     "Loading",
     "MicroBatch",
     "Purpose",
+    "StepsIn",
+    "Target",
     "in_order",
     "open_feed",
+    "recognised",
     "reseed",
     "to_device",
 ]

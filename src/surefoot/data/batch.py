@@ -26,6 +26,13 @@ class MicroBatch:
     data: Any
     samples: int
     """0 marks a stand-in: real samples, which an idle process runs at weight 0."""
+    moved: Any = None
+    """A copy of `data` on the device, if it was made early."""
+
+    def take(self) -> Any:
+        """The copy on the device, once, so that its memory is freed after use. Else `data`."""
+        moved, self.moved = self.moved, None
+        return self.data if moved is None else moved
 
 
 @dataclass(slots=True)
@@ -46,3 +53,5 @@ class Batch:
     last: bool
     """Whether it ends its epoch."""
     after: Cursor
+    tokens: int = 0
+    """Over all processes, if the data set says how many a sample holds. For progress only."""

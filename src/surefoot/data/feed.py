@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from surefoot.data.batch import Batch, Cursor
 
 
@@ -23,6 +25,8 @@ class Loading:
     lengths: Any = None
     max_tokens: int | None = None
     pin_memory: bool = False
+    prefetch_to: torch.device | None = None
+    """The GPU to move each batch to during the step before it. For training only."""
     persistent: bool = False
     """Keep workers between epochs. They would miss a change that user code makes to the data."""
 
@@ -34,9 +38,20 @@ class Feed(ABC):
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
         """The rest of the cursor's epoch. It may be closed early, and called with any cursor."""
 
+    def seek(self, cursor: Cursor) -> str | None:
+        """Get ready to go on from a checkpoint's cursor. Call it once, before `epoch`.
+
+        Returns how the data up to there differs from what was trained on, if that can be seen.
+        """
+        return None
+
     @abstractmethod
     def steps_in(self, epoch: int) -> int | None:
         """How many batches the epoch should have, if that is known. `Batch.last` decides."""
+
+    def steps_if_quick(self, epoch: int) -> int | None:
+        """As `steps_in`, but None where a count of all epochs up to this one would slow a start."""
+        return self.steps_in(epoch)
 
     @abstractmethod
     def describe(self) -> dict[str, Any]:

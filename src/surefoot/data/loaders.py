@@ -17,10 +17,10 @@ from torch.utils.data import (
 )
 
 from surefoot.data.feed import Feed, Loading
+from surefoot.data.identity import splits
 from surefoot.data.planned import PlannedFeed
 from surefoot.data.sampled import SampledFeed, sampler_identity
 from surefoot.data.sampler import shards_itself
-from surefoot.data.source import identity
 from surefoot.data.streams import StreamFeed
 from surefoot.data.workers import Crew
 from surefoot.errors import SurefootError
@@ -86,7 +86,7 @@ def differs_between_processes(dataset: Any, group: Group, sampler: Any = None) -
         return False
     mine = (
         len(dataset) if hasattr(dataset, "__len__") else None,
-        identity(dataset).get("subset"),
+        splits(dataset),
         sampler_identity(sampler),
         # A plain sequence of indices can serve as a sampler.
         list(sampler[:8]) if isinstance(sampler, list | range) else None,

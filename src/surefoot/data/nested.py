@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections import UserDict
 from collections.abc import Callable, Mapping
+from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
@@ -11,38 +12,38 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from xxhash import xxh3_64
 
+from surefoot import _torch
+
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_LOCATIONS = ("__url__", "__local_path__")
+"""Where webdataset found a sample, which changes when the same shards are staged again."""
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """New containers of the same types, with `change` applied to what is not a container."""
-    kind = type(value)
-    if kind is torch.Tensor or kind is PackedSequence:
-        return change(value)
-    if kind in _SCALARS:
-        return value
-    if kind is dict:
-        return {key: map_leaves(change, item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [item if type(item) in _SCALARS else map_leaves(change, item) for item in value]
-        if kind is list:
-            return items
-        return kind(*items) if hasattr(value, "_fields") else kind(items)
-    if isinstance(value, dict | UserDict):
-        clone = copy.copy(value)  # Keeps attributes, such as a BatchEncoding's offsets.
-        for key, item in value.items():
-            clone[key] = map_leaves(change, item)
-        return clone
-    if dataclasses.is_dataclass(kind):
-        clone = copy.copy(value)
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                item = map_leaves(change, getattr(value, field.name))
-                object.__setattr__(clone, field.name, item)  # It may be frozen.
-        return clone
-    if isinstance(value, Mapping) and not hasattr(value, "to"):
-        return {key: map_leaves(change, item) for key, item in value.items()}
-    return change(value)
+
+    def visit(leaf: Any) -> Any:
+        """Opens the containers that torch takes for leaves."""
+        if type(leaf) in _SCALARS:
+            return leaf
+        if isinstance(leaf, dict | UserDict):
+            clone = copy.copy(leaf)  # Keeps attributes, such as a BatchEncoding's offsets.
+            for key, item in leaf.items():
+                clone[key] = map_leaves(change, item)
+            return clone
+        if dataclasses.is_dataclass(type(leaf)):
+            clone = copy.copy(leaf)
+            for name in (f.name for f in dataclasses.fields(leaf) if hasattr(leaf, f.name)):
+                object.__setattr__(clone, name, map_leaves(change, getattr(leaf, name)))
+            return clone
+        if isinstance(leaf, Mapping) and not hasattr(leaf, "to"):
+            return map_leaves(change, dict(leaf))
+        if isinstance(leaf, list | tuple) and not isinstance(leaf, PackedSequence):
+            return type(leaf)(map_leaves(change, list(leaf)))
+        return change(leaf)
+
+    # A PackedSequence is a tuple that must move as a whole: its batch sizes stay on the CPU.
+    return _torch.tree_map(visit, value, is_leaf=lambda item: isinstance(item, PackedSequence))
 
 
 def to_device(batch: Any, device: torch.device | str) -> Any:
@@ -82,19 +83,55 @@ def copied(value: Any) -> Any:
 
 
 def digest(value: Any) -> str:
-    """A hash of the numbers and text in a value. Objects of other classes count by their type."""
+    """A hash of the numbers and text in a value.
+
+    Objects of other classes count by their type, and by the tensors and arrays among their
+    attributes: the rest of such an object may be a handle, a cache or a whole data set.
+    """
     hasher = xxh3_64()
 
-    def summary(leaf: Any) -> Any:
-        if isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested:
-            flat = leaf.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-            hasher.update(flat.view(torch.uint8).numpy().tobytes())
-        elif isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
-            hasher.update(leaf.tobytes())
-        return type(leaf).__name__
+    def add(item: Any) -> None:
+        if type(item) in _SCALARS:
+            hasher.update(f"{item!r},".encode() if type(item) is not bytes else item)
+        elif isinstance(item, torch.Tensor) and item.layout is torch.strided and not item.is_nested:
+            flat = item.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+            if flat.stride() != (1,):
+                flat = flat.clone(memory_format=torch.contiguous_format)
+            hasher.update(flat.view(torch.uint8).numpy().data)
+        elif isinstance(item, np.ndarray | np.generic) and not item.dtype.hasobject:
+            hasher.update(item.tobytes())
+        elif isinstance(item, Mapping):
+            add([pair for pair in item.items() if pair[0] not in _LOCATIONS])
+        elif dataclasses.is_dataclass(type(item)):
+            add([getattr(item, field.name, None) for field in dataclasses.fields(item)])
+        elif isinstance(item, list | tuple):
+            hasher.update(b"[")
+            for each in item:
+                add(each)
+            hasher.update(b"]")
+        else:
+            hasher.update(type(item).__name__.encode())
+            if not isinstance(item, torch.Tensor | np.ndarray | np.generic | torch.nn.Module):
+                add(_arrays_in(_attributes(item)))
 
-    hasher.update(repr(map_leaves(summary, value)).encode())
+    add(value)
     return hasher.hexdigest()
+
+
+def _attributes(item: Any) -> list[Any]:
+    slots = (k for k, v in vars(type(item)).items() if isinstance(v, MemberDescriptorType))
+    names = sorted({*getattr(item, "__dict__", ()), *slots})
+    return [getattr(item, name, None) for name in names if not name.startswith("__")]
+
+
+def _arrays_in(value: Any, depth: int = 4) -> list[Any]:
+    """Through containers, to a depth that also ends any cycle."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return [value]
+    members = value.values() if isinstance(value, Mapping) else value
+    if not (depth and isinstance(value, Mapping | list | tuple)):
+        return []
+    return [each for member in members for each in _arrays_in(member, depth - 1)]
 
 
 def rows(batch: Any) -> int:

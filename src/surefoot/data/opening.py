@@ -16,6 +16,7 @@ from surefoot.data.feed import Feed, Loading
 from surefoot.data.loaders import differs_between_processes, open_loader
 from surefoot.data.permutation import Indices
 from surefoot.data.planned import PlannedFeed
+from surefoot.data.prefetch import PrefetchingFeed
 from surefoot.data.streams import StreamFeed
 from surefoot.data.workers import Crew
 from surefoot.errors import SurefootError
@@ -26,7 +27,12 @@ log = logging.getLogger("surefoot")
 
 def open_feed(data: Any, loading: Loading, seed: int, group: Group) -> Feed:
     """The feed for training. It checks all it can, and loads nothing."""
-    return _open(data, loading, seed, group, training=True)
+    feed = _open(data, loading, seed, group, training=True)
+    if loading.prefetch_to is None:
+        return feed
+    # Workers load ahead anyway. Without them, the user's code may change the data between steps.
+    workers = data.num_workers if isinstance(data, DataLoader) else loading.workers
+    return PrefetchingFeed(feed, loading.prefetch_to, ahead=loading.persistent or workers > 0)
 
 
 def in_order(data: Any, loading: Loading, seed: int, group: Group) -> Generator[Batch, None, None]:

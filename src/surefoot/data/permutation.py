@@ -12,6 +12,7 @@ PLAN_VERSION = 1
 """Raise it with any change to the order of samples or to seeds: old runs resume differently."""
 
 Indices = NDArray[np.int64]
+_Words = NDArray[np.uint64]
 
 _ROUNDS = 8
 _SMALL = 4096
@@ -33,25 +34,35 @@ def permuted(size: int, key: int, start: int, stop: int) -> Indices:
     return values.astype(np.int64)
 
 
-def _feistel(
-    values: NDArray[np.uint64], rows: int, columns: int, keys: NDArray[np.uint64]
-) -> NDArray[np.uint64]:
+def _feistel(values: _Words, rows: int, columns: int, keys: _Words) -> _Words:
     """Permute the cells of a grid, by shifting its rows and its columns in turn."""
     height, width = np.uint64(rows), np.uint64(columns)
     row, column = np.divmod(values, width)
     for first, second in keys.reshape(-1, 2):
-        row = (row + (_mix(column ^ first) >> np.uint64(1))) % height
-        column = (column + (_mix(row ^ second) >> np.uint64(1))) % width
+        row = _shifted(row, height, column, width, first)
+        column = _shifted(column, width, row, height, second)
     return row * width + column
 
 
-def _draws(key: int, count: int) -> NDArray[np.uint64]:
+def _shifted(
+    values: _Words, size: np.uint64, by: _Words, bound: np.uint64, key: np.uint64
+) -> _Words:
+    """`values` plus a hash of `by`, modulo `size`. Each of `by` is below `bound`."""
+    if len(by) <= bound:
+        return (values + (_mix(by ^ key) >> np.uint64(1))) % size
+    # With many positions, it is quicker to hash each row or column once.
+    shifts = (_mix(np.arange(bound, dtype=np.uint64) ^ key) >> np.uint64(1)) % size
+    total = values + shifts.take(by.view(np.int64))
+    return np.minimum(total, total - size)  # Below `size`, the difference wraps to a huge number.
+
+
+def _draws(key: int, count: int) -> _Words:
     """The first outputs of SplitMix64, which are all different."""
     counter = np.arange(1, count + 1, dtype=np.uint64)
     return _mix(counter * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key))
 
 
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(x: _Words) -> _Words:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

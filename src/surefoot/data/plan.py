@@ -1,7 +1,9 @@
 """Which samples make up each batch, and who gets them. Pure functions of their arguments."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +17,7 @@ _WINDOW_BATCHES = 50
 """Length buckets sort this many batches' worth of samples at a time."""
 _BLOCK_SAMPLES = 4096
 """Without buckets, positions are evaluated this many at a time. It does not affect the order."""
+_COUNTED_AT_ONCE = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +33,8 @@ class Plan:
     max_tokens: int | None = None
     sort: bool = True
     """Whether to bucket by `lengths`. Evaluation keeps the data's order."""
+    section: Callable[[int, int], range] | None = None
+    """The stretch of indices, given an epoch and one of them, that a shuffle must stay inside."""
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[Indices]:
         """The batches of an epoch that follow its first `start` samples."""
@@ -38,18 +43,28 @@ class Plan:
         return self._by_length(self.lengths, epoch, start)
 
     def steps_in(self, epoch: int) -> int:
-        if self.batch_size is None:
+        if self.batch_size is not None:
+            return -(-self._end(0) // self.batch_size)
+        if not self.sort:
             return sum(1 for _ in self.batches(epoch))
-        return -(-self._end(0) // self.batch_size)
+        assert self.lengths is not None and self.max_tokens is not None
+        window, steps = self._window, 0
+        block = window * max(1, _COUNTED_AT_ONCE // window)
+        for first in range(0, self.size, block):
+            lengths = self.lengths[self._order(epoch, first, min(first + block, self.size))]
+            whole, rest = np.split(lengths, [len(lengths) // window * window])
+            for windows in (whole.reshape(-1, window), rest[None]):
+                steps += _count_batches(windows, self.max_tokens)
+        return steps
 
     def locate(self, epoch: int, batch: int) -> tuple[int, int, int]:
         """The epoch, batch and sample that lie `batch` batches after the start of `epoch`."""
         if self.batch_size is not None:
             epochs, batch = divmod(batch, self.steps_in(epoch))
             return epoch + epochs, batch, batch * self.batch_size
-        while batch >= len(sizes := [len(indices) for indices in self.batches(epoch)]):
-            epoch, batch = epoch + 1, batch - len(sizes)
-        return epoch, batch, sum(sizes[:batch])
+        while batch >= (steps := self.steps_in(epoch)):
+            epoch, batch = epoch + 1, batch - steps
+        return epoch, batch, sum(map(len, islice(self.batches(epoch), batch)))
 
     def _end(self, start: int) -> int:
         if self.drop_last and self.batch_size is not None:
@@ -59,7 +74,21 @@ class Plan:
     def _order(self, epoch: int, start: int, stop: int) -> Indices:
         if not self.shuffle:
             return np.arange(start, stop, dtype=np.int64)
-        return permuted(self.size, derive(self.seed, epoch, 0, Purpose.ORDER), start, stop)
+        key, parts = derive(self.seed, epoch, 0, Purpose.ORDER), []
+        while start < stop:
+            section = self.section(epoch, start) if self.section else range(self.size)
+            first, end = section.start, min(stop, section.stop)
+            parts.append(first + permuted(len(section), key ^ first, start - first, end - first))
+            start = end
+        return np.concatenate(parts)
+
+    @cached_property
+    def _window(self) -> int:
+        if self.batch_size is not None:
+            return _WINDOW_BATCHES * self.batch_size
+        assert self.lengths is not None and self.max_tokens is not None
+        typical = self.max_tokens * self.size // max(int(self.lengths.sum()), self.size)
+        return _WINDOW_BATCHES * max(1, typical)
 
     def _plain(self, epoch: int, start: int) -> Iterator[Indices]:
         assert self.batch_size is not None
@@ -71,12 +100,7 @@ class Plan:
                 yield order[offset : offset + width]
 
     def _by_length(self, lengths: Indices, epoch: int, start: int) -> Iterator[Indices]:
-        if self.max_tokens is None:
-            assert self.batch_size is not None
-            window = _WINDOW_BATCHES * self.batch_size
-        else:
-            typical = self.max_tokens * self.size // max(int(lengths.sum()), self.size)
-            window = _WINDOW_BATCHES * max(1, typical)
+        window = self._window
         # Samples are dropped before sorting, or the shortest would never be trained on.
         end = self._end(0)
         for first in range(start - start % window, end, window):
@@ -113,6 +137,17 @@ def _budget_cuts(lengths: list[int], max_tokens: int) -> list[int]:
             cuts.append(position)
             first, longest = position, max(length, 1)
     return cuts
+
+
+def _count_batches(windows: Indices, max_tokens: int) -> int:
+    """How many batches `_budget_cuts` makes of rows of lengths, each sorted longest first."""
+    ascending = np.sort(windows, axis=1)
+    rows, left, count = np.arange(len(windows)), np.full(len(windows), windows.shape[1]), 0
+    while (going := left > 0).any():
+        rows, left = rows[going], left[going]
+        left -= max_tokens // np.maximum(ascending[rows, left - 1], 1)
+        count += len(rows)
+    return count
 
 
 def split(items: S, width: int | None) -> list[S]:

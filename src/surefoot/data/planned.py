@@ -1,34 +1,28 @@
 """The feed for data with a length, in the order of a `Plan`. It needs no communication."""
 
-from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 from surefoot.data.batch import Batch, Cursor, MicroBatch
 from surefoot.data.feed import Feed, Loading
+from surefoot.data.identity import identity, indices_digest
+from surefoot.data.mix import Mix
 from surefoot.data.nested import pinned
 from surefoot.data.permutation import Indices
 from surefoot.data.plan import Plan, micro_batches, share
-from surefoot.data.source import (
-    Request,
-    Source,
-    epoch_listeners,
-    identity,
-    indices_digest,
-    set_epoch,
-)
+from surefoot.data.source import Request, Source, epoch_listeners, set_epoch, tokens_per_sample
 from surefoot.data.workers import Crew, Workers
 from surefoot.errors import SurefootError
 from surefoot.group import Group
 
-_PLANNED_AT_ONCE = 32
-"""Batches are planned in bursts, as code that runs once a step always finds the caches cold."""
+_COUNTED_AHEAD = 2_000_000
+"""The samples, over all epochs, whose token budgets are worth counting for a progress bar."""
 
 
-def make_plan(size: int, loading: Loading, seed: int, *, training: bool) -> Plan:
-    """The plan for `size` samples, or an error if it would have no batch."""
+def make_plan(dataset: Any, loading: Loading, seed: int, *, training: bool) -> Plan:
+    """The plan for a data set, or an error if it would have no batch."""
+    size = len(dataset)
     if size == 0:
         raise SurefootError("The data set is empty. Check its path, and any filter or split.")
     if loading.lengths is not None and len(loading.lengths) != size:
@@ -50,13 +44,8 @@ def make_plan(size: int, loading: Loading, seed: int, *, training: bool) -> Plan
         lengths=loading.lengths,
         max_tokens=loading.max_tokens,
         sort=training,
+        section=dataset.section if isinstance(dataset, Mix) else None,
     )
-
-
-def _in_bursts(work: Iterator[tuple[Batch, Request]]) -> Iterator[tuple[Batch, Request]]:
-    while burst := deque(islice(work, _PLANNED_AT_ONCE)):
-        while burst:
-            yield burst.popleft()  # A batch that stayed here would keep its data in memory.
 
 
 class PlannedFeed(Feed):
@@ -69,7 +58,8 @@ class PlannedFeed(Feed):
         self._seed = seed
         self._group = group
         self._training = training
-        self._plan = make_plan(len(dataset), loading, seed, training=training)
+        self._plan = make_plan(dataset, loading, seed, training=training)
+        self._tokens_per_sample = tokens_per_sample(dataset)
         self._steps: dict[int, int] = {}
         self._workers: Workers | None = None
         # A data set may keep its epoch in shared memory, so no worker may be told it early.
@@ -83,6 +73,11 @@ class PlannedFeed(Feed):
             self._steps[epoch] = self._plan.steps_in(epoch)
         return self._steps[epoch]
 
+    def steps_if_quick(self, epoch: int) -> int | None:
+        budgeted = self._plan.max_tokens is not None
+        slow = budgeted and epoch > 0 and (epoch + 1) * self._plan.size > _COUNTED_AHEAD
+        return None if slow else self.steps_in(epoch)
+
     def describe(self) -> dict[str, Any]:
         plan = self._plan
         described: dict[str, Any] = {
@@ -93,6 +88,8 @@ class PlannedFeed(Feed):
         }
         if plan.lengths is not None:
             described |= {"lengths": indices_digest(plan.lengths), "max_tokens": plan.max_tokens}
+        if plan.section is not None:  # a Mix inside another data set is shuffled as a whole
+            described["sections"] = True
         return described | identity(self._dataset)
 
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
@@ -102,6 +99,7 @@ class PlannedFeed(Feed):
             for batch, data in loaded:
                 for micro_batch, part in zip(batch.micro_batches, data, strict=True):
                     micro_batch.data = pinned(part) if self._loading.pin_memory else part
+                batch.tokens = batch.samples * self._tokens_per_sample
                 ended = batch.last
                 if ended and self._runs_ahead:
                     self._ahead = batch.after, loaded
@@ -127,8 +125,10 @@ class PlannedFeed(Feed):
             cursor = Cursor(*self._plan.locate(cursor.epoch, cursor.batch))
         if self._training:
             set_epoch(self._dataset, self._seed, cursor.epoch)
-        if (size := len(self._dataset)) != self._plan.size:
-            self._plan = make_plan(size, self._loading, self._seed, training=self._training)
+        if len(self._dataset) != self._plan.size:
+            self._plan = make_plan(
+                self._dataset, self._loading, self._seed, training=self._training
+            )
             self._steps.clear()
             self.close()
         if cursor.sample and next(self._plan.batches(cursor.epoch, cursor.sample), None) is None:
@@ -136,7 +136,7 @@ class PlannedFeed(Feed):
             return self._start(replace(cursor, epoch=cursor.epoch + 1, batch=0, sample=0))
 
         source = Source(self._dataset, self._loading.collate_fn, self._seed)
-        work = _in_bursts(self._work(cursor))
+        work = self._work(cursor)
         if self._crew.count == 0:
             return ((batch, source(request)) for batch, request in work)
         if self._workers is None:
@@ -164,10 +164,6 @@ class PlannedFeed(Feed):
     ) -> tuple[Batch, Request]:
         rank, processes = self._group.rank, self._group.size
         samples, last = indices.tolist(), after.epoch > epoch
-        if processes == 1 and self._loading.micro_batch_size is None:
-            whole = [MicroBatch(0, None, len(samples))]
-            batch = Batch(epoch, number, whole, 1, len(samples), samples, last, after)
-            return batch, (epoch, number, [(0, indices)])
         parts = micro_batches(indices, self._loading.micro_batch_size, processes)
         count = len(parts)
         wanted = [(index, parts[index]) for index in share(count, rank, processes)]

@@ -8,12 +8,13 @@ from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import islice, repeat
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
+from surefoot.data.carryover import Carried, Carryover
 from surefoot.data.feed import Loading
-from surefoot.data.nested import rows
+from surefoot.data.nested import digest, rows
 from surefoot.data.plan import split
-from surefoot.data.seeds import Purpose, reseed_in_epoch
+from surefoot.data.seeds import Purpose, global_states, reseed_in_epoch
 from surefoot.data.source import collate, set_epoch
 
 
@@ -25,22 +26,31 @@ class Mark(TypedDict):
     state: dict[str, Any]
     """The states of "dataset" and of "iterator", as far as they have one. "spent" marks a final
     state that leads back to the stream's end, not to a new start."""
+    carried: NotRequired[Carried]
+    """Of a stream with no state: what it began the epoch with."""
+    left: NotRequired[Carried]
+    """And once it is done, what it leaves for the next."""
+    digest: NotRequired[str]
+    """Of the chunk that led here."""
 
 
 Chunk = tuple[list[tuple[Any, int]], Mark]
 """Micro-batches with their sizes (none once the stream has ended), and the mark after them."""
 
 
-def start_mark(previous: Mark | None = None) -> Mark:
+def start_mark(previous: Mark | None = None, carried: Carried | None = None) -> Mark:
     """An epoch's start. A stream that ran to its end keeps its state, which may count epochs."""
     state = {}
     if previous is not None and previous["done"]:
         state = {name: value for name, value in previous["state"].items() if name != "iterator"}
-    return Mark(batches=0, done=False, state=state)
+    return Mark(batches=0, done=False, state=state, carried=carried or {})
 
 
 class Reader:
-    """Answers (epoch, (mark, reader index)) by moving there, and (epoch, None) by reading on."""
+    """Answers (epoch, start) by moving there, and (epoch, None) by reading on.
+
+    A start is a mark, the reader's index, and whether the stream was somewhere else before.
+    """
 
     def __init__(
         self, dataset: Any, width: int | None, loading: Loading, seed: int, training: bool
@@ -51,10 +61,14 @@ class Reader:
         self._seed = seed
         self._training = training
         self._stateful = _has_state(dataset) and not _forgets_buffer(dataset)
+        self._may_draw_ahead = any(getattr(s, "batched", False) for s in _stages(dataset))
+        self._drew_ahead = False
+        watched = training and not _has_state(dataset)
+        self.carryover = Carryover(dataset if watched else None)
         self._untouched: list[Any] = []
         self._chunks: Iterator[Chunk] = iter(())
 
-    def __call__(self, request: tuple[int, tuple[Mark, int] | None]) -> Chunk:
+    def __call__(self, request: tuple[int, tuple[Mark, int, bool] | None]) -> Chunk:
         epoch, start = request
         if start is not None:
             self._chunks = self._read(epoch, *start)
@@ -69,19 +83,29 @@ class Reader:
         self._chunks = iter(())  # First, since closing its iterator may change the stream.
         self.rewind()
 
-    def _read(self, epoch: int, mark: Mark, index: int) -> Iterator[Chunk]:
+    def _read(self, epoch: int, mark: Mark, index: int, jumps: bool) -> Iterator[Chunk]:
         if not mark["done"]:
+            carried = self.carryover.begin_epoch(mark.get("carried", {}), restore=jumps)
+            self._drew_ahead = False
             iterator, items = self._open(epoch, mark, index)
             while True:
                 done = len(items) < (self._width or 1)
                 parts = [] if done and self._loading.drop_last else self._collate(items)
-                mark = Mark(batches=mark["batches"] + 1, done=done, state=self._state(iterator))
+                mark = Mark(
+                    batches=mark["batches"] + 1,
+                    done=done,
+                    state={} if self._drew_ahead and not done else self._state(iterator),
+                    carried=carried,
+                    left=self.carryover.capture() if done else {},
+                    digest=digest(parts) if self._training else "",
+                )
                 if done and self._stateful and self._training:
                     mark["state"]["spent"] = self._is_spent(mark["state"]["dataset"])
                 yield parts, mark
                 if done:
                     break
-                items = self._pull(iterator, epoch, mark["batches"], index)
+                with self.carryover.watching():
+                    items = self._pull(iterator, epoch, mark["batches"], index)
         yield from repeat(([], mark))
 
     def _open(self, epoch: int, mark: Mark, index: int) -> tuple[Iterator[Any], list[Any]]:
@@ -95,10 +119,11 @@ class Reader:
             if not starting and "dataset" in state:
                 self.dataset.load_state_dict(deepcopy(state["dataset"]))
             reseed_in_epoch(self._seed, epoch, -1, index, Purpose.STREAM)
-            iterator = iter(self.dataset)
-            if "iterator" in state:
-                iterator.load_state_dict(deepcopy(state["iterator"]))  # type: ignore[attr-defined]
-            return iterator, self._pull(iterator, epoch, mark["batches"], index)
+            with self.carryover.watching():
+                iterator: Any = iter(self.dataset)
+                if "iterator" in state:
+                    iterator.load_state_dict(deepcopy(state["iterator"]))
+                return iterator, self._pull(iterator, epoch, mark["batches"], index)
 
         self.rewind()
         if self._stateful and not self._untouched:
@@ -126,8 +151,14 @@ class Reader:
 
     def _pull(self, iterator: Iterator[Any], epoch: int, number: int, index: int) -> list[Any]:
         reseed_in_epoch(self._seed, epoch, number, index, Purpose.STREAM)
+        before = global_states() if self._may_draw_ahead and not self._drew_ahead else None
         # `islice(iterator, …)` would call `__iter__` again, which restarts some streams.
-        return list(islice(_items(iterator), self._width or 1))
+        items = list(islice(_items(iterator), self._width or 1))
+        if before is not None:
+            # A batched map has drawn for later steps under this step's seed. Loading its state
+            # would draw for them again under another, so such a stream has to be read again.
+            self._drew_ahead = global_states() != before
+        return items
 
     def _collate(self, items: list[Any]) -> list[tuple[Any, int]]:
         collate_fn = self._loading.collate_fn
@@ -166,11 +197,13 @@ def _is_hugging_face(dataset: Any) -> bool:
 
 def _forgets_buffer(dataset: Any) -> bool:
     """Whether this is a shuffled Hugging Face stream, whose state loses the buffered samples."""
+    return any(hasattr(stage, "buffer_size") for stage in _stages(dataset))
+
+
+def _stages(dataset: Any) -> Iterator[Any]:
+    """The steps that a Hugging Face stream is made of."""
     pending = [dataset._ex_iterable] if _is_hugging_face(dataset) else []
     while pending:
-        stage = pending.pop()
-        if hasattr(stage, "buffer_size"):
-            return True
+        yield (stage := pending.pop())
         pending += getattr(stage, "ex_iterables", [])
         pending += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    return False

@@ -11,12 +11,13 @@ from torch.utils.data import SubsetRandomSampler
 
 from surefoot.data.batch import Batch, Cursor
 from surefoot.data.feed import Feed, Loading
+from surefoot.data.identity import identity, indices_digest
 from surefoot.data.lockstep import Share, in_lockstep
 from surefoot.data.nested import rows
 from surefoot.data.plan import split
 from surefoot.data.sampler import SeededSampler, layers
 from surefoot.data.seeds import Purpose, reseed_in_epoch
-from surefoot.data.source import Request, Source, identity, indices_digest, set_epoch
+from surefoot.data.source import Request, Source, set_epoch
 from surefoot.data.workers import Crew, Workers
 from surefoot.errors import SurefootError
 from surefoot.group import Group
@@ -78,7 +79,7 @@ class SampledFeed(Feed):
             "batch_size": loading.batch_size,
             "drop_last": loading.drop_last,
             "sampler": type(layers(sampler)[-1]).__name__,
-            **identity(dataset),
+            **(identity(dataset) if training else {}),
             **sampler_identity(sampler),
         }
         self._described = group.broadcast(described) if self._sharded else described

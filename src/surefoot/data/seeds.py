@@ -1,5 +1,6 @@
 """Every random number comes from (seed, step, index, purpose). Part of the plan's format."""
 
+import os
 import random
 import struct
 from collections.abc import Iterator
@@ -75,6 +76,28 @@ def undisturbed() -> Iterator[None]:
             torch.mps.set_rng_state(of_mps)
 
 
+def global_states() -> list[object]:
+    """The states of the global generators on the CPU, to compare with later ones."""
+    _, words, *place = np.random.get_state()
+    of_torch = torch.get_rng_state().numpy().tobytes()
+    return [of_torch, np.asarray(words).tobytes(), place, random.getstate()]
+
+
 def reseed_in_epoch(seed: int, epoch: int, number: int, index: int, purpose: Purpose) -> None:
     """Seed by the place in the data, which a worker knows before the step has a number."""
     reseed(seed, number, epoch << 32 | index, purpose)
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark

@@ -8,13 +8,13 @@ import torch
 from torch.utils.data import (
     ChainDataset,
     ConcatDataset,
+    Dataset,
     StackDataset,
     Subset,
     TensorDataset,
     default_collate,
     get_worker_info,
 )
-from xxhash import xxh3_64_hexdigest
 
 from surefoot.data.nested import copied
 from surefoot.data.permutation import Indices
@@ -24,6 +24,12 @@ from surefoot.errors import SurefootError
 Collate = Callable[[Any], Any]
 Request = tuple[int, int, list[tuple[int, Any]]]
 """An epoch, a batch number, and the index and the samples of each micro-batch to load."""
+
+
+class Combined(Dataset):
+    """A data set of ours that is made of others."""
+
+    datasets: list[Any]
 
 
 class Source:
@@ -45,11 +51,8 @@ class Source:
         return [self._load(epoch, number, index, keys) for index, keys in parts]
 
     def _load(self, epoch: int, number: int, index: int, keys: Any) -> Any:
-        if self._table is not None:
-            # Arrays come from the plan. A sampler's keys come as a list, and could be anything.
-            positions = keys if isinstance(keys, np.ndarray) else _positions(keys)
-            if positions is not None:
-                return self._table.take(positions)  # No user code runs, so no seed is needed.
+        if self._table is not None and (rows := self._table.take(keys)) is not None:
+            return rows  # No user code runs, so no seed is needed.
         if self._runs_user_code:
             reseed_in_epoch(self._seed, epoch, number, index, Purpose.LOAD)
         if not self._batched:
@@ -95,27 +98,35 @@ def _is_plain(value: Any) -> bool:
 class _Table:
     """Samples that are rows of tensors, so that a batch takes one operation for each tensor."""
 
-    def __init__(self, tensors: tuple[torch.Tensor, ...], bare: bool, rows: Indices | None) -> None:
+    def __init__(self, tensors: tuple[torch.Tensor, ...], bare: bool, subsets: list[Any]) -> None:
         self._tensors = tensors
         self._bare = bare
-        self._rows = rows
+        self._subsets = subsets
 
     @classmethod
     def of(cls, dataset: Any) -> "_Table | None":
-        rows = None
+        subsets = []
         # Exact types only: a subclass may transform its samples.
         while type(dataset) is Subset:
-            chosen = _positions(dataset.indices)
-            if chosen is None:
-                return None
-            rows, dataset = chosen if rows is None else chosen[rows], dataset.dataset
+            subsets.append(dataset.indices)
+            dataset = dataset.dataset
         tensors = dataset.tensors if type(dataset) is TensorDataset else (dataset,)
         if all(_is_plain(t) and t.is_cpu for t in tensors):
-            return cls(tensors, type(dataset) is not TensorDataset, rows)
+            return cls(tensors, type(dataset) is not TensorDataset, subsets)
         return None
 
-    def take(self, positions: Indices) -> Any:
-        index = torch.from_numpy(positions if self._rows is None else self._rows[positions])
+    def take(self, keys: Any) -> Any:
+        """The batch, or None if the keys do not lead to plain positions."""
+        # Arrays come from the plan. A sampler's keys come as a list, and could be anything.
+        positions = keys if isinstance(keys, np.ndarray) else _positions(keys)
+        for indices in self._subsets:
+            if positions is not None:
+                whole = isinstance(indices, np.ndarray | torch.Tensor)
+                chosen = indices[positions] if whole else [indices[p] for p in positions.tolist()]
+                positions = _positions(chosen)
+        if positions is None:
+            return None
+        index = torch.from_numpy(positions)
         # `index_select` copies even where a slice would do.
         columns = [tensor.index_select(0, index) for tensor in self._tensors]
         return columns[0] if self._bare else columns
@@ -131,15 +142,23 @@ def _positions(keys: Any) -> Indices | None:
     return array.astype(np.int64)
 
 
-def _inner(dataset: Any) -> list[Any]:
-    """The data sets that one of torch's wrappers is made of."""
+def inner_datasets(dataset: Any) -> list[Any]:
+    """The data sets that a wrapper is made of."""
     if isinstance(dataset, Subset):
         return [dataset.dataset]
-    if isinstance(dataset, ConcatDataset | ChainDataset | StackDataset):
+    if isinstance(dataset, ConcatDataset | ChainDataset | StackDataset | Combined):
         parts = dataset.datasets
         if isinstance(parts, dict | list | tuple):
             return list(parts.values() if isinstance(parts, dict) else parts)
     return []
+
+
+def tokens_per_sample(dataset: Any) -> int:
+    """What a data set, or all of those inside it, say that a sample holds. Else 0."""
+    if isinstance(own := getattr(dataset, "tokens_per_sample", None), int):
+        return own
+    inner = set(map(tokens_per_sample, inner_datasets(dataset)))
+    return inner.pop() if len(inner) == 1 else 0
 
 
 def epoch_listeners(dataset: Any) -> Iterator[Any]:
@@ -147,7 +166,7 @@ def epoch_listeners(dataset: Any) -> Iterator[Any]:
     if callable(getattr(dataset, "set_epoch", None)):
         yield dataset
     else:
-        for part in _inner(dataset):
+        for part in inner_datasets(dataset):
             yield from epoch_listeners(part)
 
 
@@ -156,25 +175,3 @@ def set_epoch(dataset: Any, seed: int, epoch: int) -> None:
     for index, listener in enumerate(epoch_listeners(dataset)):
         reseed(seed, epoch, index, Purpose.SET_EPOCH)
         listener.set_epoch(epoch)
-
-
-def identity(dataset: Any) -> dict[str, str]:
-    """What tells a data set from another of its length, without loading a sample."""
-    found: dict[str, list[str]] = {"subset": [], "fingerprint": []}
-    pending = [dataset]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, Subset):
-            found["subset"].append(indices_digest(part.indices))
-        elif isinstance(fingerprint := getattr(part, "_fingerprint", None), str):
-            found["fingerprint"].append(fingerprint)  # A Hugging Face data set.
-        pending += _inner(part)
-    return {name: ",".join(values) for name, values in found.items() if values}
-
-
-def indices_digest(indices: Any) -> str:
-    """The same for equal indices, be they a list, a range, an array or a tensor."""
-    array = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
-    if array.dtype.kind in "iu":
-        return xxh3_64_hexdigest(array.astype("<i8").tobytes())
-    return xxh3_64_hexdigest(repr(array.tolist()).encode())

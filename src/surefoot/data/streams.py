@@ -2,19 +2,22 @@
 
 import inspect
 import logging
+import warnings
 from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 from surefoot.data.batch import Batch, Cursor
 from surefoot.data.feed import Feed, Loading
+from surefoot.data.identity import identity
 from surefoot.data.lockstep import Share, in_lockstep
 from surefoot.data.nested import digest
 from surefoot.data.plan import share
 from surefoot.data.reader import Chunk, Mark, Reader, start_mark
 from surefoot.data.source import set_epoch
 from surefoot.data.workers import Crew, Workers
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, counted
 from surefoot.group import Group
 
 log = logging.getLogger("surefoot")
@@ -50,6 +53,9 @@ class StreamFeed(Feed):
         self._workers: Workers | None = None
         self._marks: list[Mark] = []
         self._started = False
+        self._reached: Cursor | None = None  # where the stream stands, once it has been read
+        self._sought: tuple[Cursor, Batch, Generator[Batch, None, None]] | None = None
+        self._difference: str | None = None
 
     def steps_in(self, epoch: int) -> int | None:
         # With several readers, a length could be that of one share or of all.
@@ -64,26 +70,52 @@ class StreamFeed(Feed):
 
     def describe(self) -> dict[str, Any]:
         loading = self._loading
-        return {"stream": True, "batch_size": loading.batch_size, "drop_last": loading.drop_last}
+        described = {"batch_size": loading.batch_size, "drop_last": loading.drop_last}
+        named = {key: value for key, value in identity(self._dataset).items() if key == "id"}
+        return {"stream": True, **described, **named}
+
+    def seek(self, cursor: Cursor) -> str | None:
+        self._reached = Cursor()
+        if cursor.batch > 0 and not self._can_seek(cursor):
+            batches = self._epoch(cursor)
+            self._sought = cursor, next(batches), batches
+        return self._difference
 
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
+        if self._sought is not None and self._sought[0] is cursor:
+            (_, first, rest), self._sought = self._sought, None
+            with closing(rest):
+                yield first
+                yield from rest
+        else:
+            self._drop_sought()
+            yield from self._epoch(cursor)
+
+    def close(self) -> None:
+        self._drop_sought()
+        self._end_workers()
+        self._reader.release()
+
+    def _epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
         if self._one_shot and (self._started or cursor.epoch > 0):
             raise SurefootError(f"The run needs the data a second time. {_ONE_SHOT_ADVICE}")
-        at_start = cursor.batch == 0
-        seeks = not self._group.any(not self._fits(cursor))
-        if not (seeks or at_start) and self._group.rank == 0:
+        seeks = self._can_seek(cursor)
+        replays = not seeks and cursor.batch > 0
+        if replays and self._group.rank == 0:
             log.warning(
                 "Reading the stream's first %d batches of epoch %d again to find the place. %s",
                 cursor.batch,
                 cursor.epoch,
-                "A stream with state_dict and load_state_dict resumes at once (a shuffled "
-                "Hugging Face stream aside), given the same workers and processes.",
+                "A stream with state_dict and load_state_dict resumes at once, given the same "
+                "workers and processes. Of Hugging Face's, those with shuffle() or a random "
+                "batched map() cannot.",
             )
-        origin = cursor if seeks else Cursor(cursor.epoch)
+        jumps = cursor.batch > 0 or (self._reached is not None and self._reached is not cursor)
+        origin = passed = cursor if seeks else self._epoch_start(cursor)
         seen, used, ended = 0, False, False
         try:
             for batch in in_lockstep(
-                self._shares(origin),
+                self._shares(origin, jumps),
                 origin,
                 self._group,
                 wait_for_all=not self._training,
@@ -94,70 +126,127 @@ class StreamFeed(Feed):
                     self._warn_if_unsharded(batch)
                 if batch.last:
                     ended = True
-                    marks = [start_mark(mark) for mark in self._marks]
-                    if any(mark["state"] for mark in marks):
-                        batch.after = replace(batch.after, stream=self._state(marks, 0))
+                    batch.after = replace(batch.after, stream=self._next_epoch())
+                self._reached = batch.after
                 if cursor.sample is None:
                     behind = batch.number < cursor.batch
                 else:
                     behind = seen < cursor.sample
                 seen += batch.samples if cursor.sample is not None else 1
-                if seeks or not behind:
-                    used = True
-                    yield batch
+                if behind and not seeks:
+                    passed = batch.after
+                    continue
+                if replays and not used:
+                    self._compare(cursor, passed)
+                used = True
+                yield batch
         finally:
-            if not (ended and self._crew.persistent and all(m["done"] for m in self._marks)):
+            if not (ended and self._workers_stay()):
                 self._end_workers()
         if used:
             return
         if origin.batch == 0 and not ended:
             raise SurefootError(self._empty(cursor.epoch))
+        if replays:
+            self._compare(cursor, passed)
         # The place lies beyond this epoch: it was imported as a count, or the layout has changed.
         left = cursor.batch - seen if cursor.sample is None else 0
-        yield from self.epoch(Cursor(cursor.epoch + 1, left, None if left else 0))
+        yield from self._epoch(Cursor(cursor.epoch + 1, left, None if left else 0))
 
-    def close(self) -> None:
-        self._end_workers()
-        self._reader.release()
+    def _compare(self, trained: Cursor, read_again: Cursor) -> None:
+        """Warn unless the batches up to the two cursors were the same, on every process."""
+        then, now = trained.stream or {}, read_again.stream or {}
+        # Other micro-batches hold the same samples, and have another checksum.
+        comparable = bool(then.get("checksum")) and then["split"] == self._loading.micro_batch_size
+        if not self._group.any(comparable and then["checksum"] != now.get("checksum")):
+            return
+        self._difference = (
+            f"the stream's first {counted(trained.batch, 'step')} of epoch {trained.epoch}, read "
+            "again, do not hold the samples that were trained on"
+        )
+        if self._group.rank == 0:
+            warnings.warn(
+                f"Samples may be repeated or missed: {self._difference}. Its files, its mix or the "
+                "number of its workers have changed, or it shuffles without a fixed seed. Put "
+                "them back, seed it, or give it state_dict and load_state_dict.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _drop_sought(self) -> None:
+        if self._sought is not None:
+            self._sought[2].close()
+            self._sought = None
+
+    def _workers_stay(self) -> bool:
+        return self._crew.persistent and all(mark["done"] for mark in self._marks)
 
     def _end_workers(self) -> None:
         if self._workers is not None:
             self._workers.close()
             self._workers = None
 
-    def _fits(self, cursor: Cursor) -> bool:
+    def _marks_at(self, cursor: Cursor) -> list[Mark]:
+        """The cursor's marks, if they were made by as many processes and readers as there are."""
         state = cursor.stream
-        return (
+        fits = (
             isinstance(state, dict)
             and (state["rank"], state["processes"]) == (self._group.rank, self._group.size)
             and len(state["readers"]) == self._readers
         )
+        return state["readers"] if fits else []
 
-    def _state(self, marks: list[Mark], turn: int) -> dict[str, Any] | None:
-        """What a cursor needs to seek, or None if a reader cannot."""
-        if not all(mark["state"] or mark["batches"] == 0 for mark in marks):
-            return None
-        group = self._group
-        return {"rank": group.rank, "processes": group.size, "turn": turn, "readers": list(marks)}
+    def _can_seek(self, cursor: Cursor) -> bool:
+        marks = self._marks_at(cursor)
+        mine = bool(marks) and all(mark["state"] or mark["batches"] == 0 for mark in marks)
+        return not self._group.any(not mine)
 
-    def _shares(self, cursor: Cursor) -> Iterator[Share]:
-        """A chunk from each reader in turn, as DataLoader takes them."""
-        if cursor.stream is None:
-            marks, turn = [start_mark() for _ in range(self._readers)], 0
+    def _epoch_start(self, cursor: Cursor) -> Cursor:
+        """Where to read the cursor's epoch again from."""
+        marks = [start_mark(None, mark.get("carried")) for mark in self._marks_at(cursor)]
+        return Cursor(cursor.epoch, stream=self._state(marks) if marks else None)
+
+    def _next_epoch(self) -> dict[str, Any] | None:
+        """The stream's part of the cursor between two epochs."""
+        if self._crew.count == 0:
+            marks = [start_mark(self._marks[0], self._reader.carryover.capture())]
         else:
-            marks, turn = list(cursor.stream["readers"]), cursor.stream["turn"]
+            # As in torch, what a stream counts in a worker ends with that worker.
+            stay = self._workers_stay()
+            marks = [start_mark(m, m.get("left") if stay else None) for m in self._marks]
+        return self._state(marks) if any(m["state"] or m["carried"] for m in marks) else None
+
+    def _state(self, marks: list[Mark], turn: int = 0, checksum: str | None = "") -> dict[str, Any]:
+        """The stream's part of a cursor. `checksum` covers the epoch's batches so far."""
+        return {
+            "rank": self._group.rank,
+            "processes": self._group.size,
+            "turn": turn,
+            "readers": list(marks),
+            "checksum": checksum,
+            "split": self._loading.micro_batch_size,
+        }
+
+    def _shares(self, cursor: Cursor, jumps: bool) -> Iterator[Share]:
+        """A chunk from each reader in turn, as DataLoader takes them."""
+        state = cursor.stream or self._state([start_mark() for _ in range(self._readers)])
+        marks, turn, checksum = list(state["readers"]), state["turn"], state.get("checksum")
         self._marks = marks
-        chunks = [self._chunks(cursor.epoch, reader, mark) for reader, mark in enumerate(marks)]
+        chunks = [self._chunks(cursor.epoch, *each, jumps) for each in enumerate(marks)]
         while not all(mark["done"] for mark in marks):
             reader, turn = turn, (turn + 1) % self._readers
             if not marks[reader]["done"]:
                 parts, marks[reader] = next(chunks[reader])
                 if parts:
-                    yield Share(parts, stream=self._state(marks, turn))
+                    # A cursor of release 0.2 has no checksum to go on from.
+                    if checksum is not None:
+                        checksum = digest([checksum, marks[reader]["digest"]])
+                    yield Share(parts, stream=self._state(marks, turn, checksum))
 
-    def _chunks(self, epoch: int, reader: int, mark: Mark) -> Iterator[Chunk]:
+    def _chunks(self, epoch: int, reader: int, mark: Mark, jumps: bool) -> Iterator[Chunk]:
         """Set a reader going, now rather than at the first `next`, so that all start together."""
-        first, more = (epoch, (mark, self._group.rank * self._readers + reader)), (epoch, None)
+        index = self._group.rank * self._readers + reader
+        first, more = (epoch, (mark, index, jumps)), (epoch, None)
         if self._crew.count == 0:
             return _from_reader(self._reader, first, more)
         if self._workers is None:

@@ -5,7 +5,6 @@ killed parent by seconds, and cannot be told an epoch or a stream's state.
 """
 
 import contextlib
-import ctypes
 import multiprocessing
 import os
 import pickle
@@ -22,12 +21,13 @@ from multiprocessing.connection import Connection, wait
 from typing import Any, Protocol, TypeVar
 
 import torch
-from torch.utils.data._utils import worker as torch_worker
 
+from surefoot import _torch
 from surefoot.data.seeds import Purpose, derive, reseed
 from surefoot.data.source import set_epoch
 from surefoot.data.transfer import pack
 from surefoot.errors import TrainingError
+from surefoot.lifetime import die_with_parent
 
 T = TypeVar("T")
 
@@ -36,7 +36,6 @@ T = TypeVar("T")
 _STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
-_PR_SET_PDEATHSIG = 1
 
 
 class Handler(Protocol):
@@ -170,9 +169,7 @@ class _Place:
         """Make `torch.utils.data.get_worker_info` work, with a new seed for each epoch."""
         index = self.rank * self.count + self.number
         seed = derive(self.seed, epoch, index, Purpose.WORKER) >> 1
-        torch_worker._worker_info = torch_worker.WorkerInfo(
-            id=self.number, num_workers=self.count, seed=seed, dataset=dataset
-        )
+        _torch.set_worker_info(self.number, self.count, seed, dataset)
         reseed(self.seed, epoch, index, Purpose.WORKER)
 
 
@@ -183,7 +180,10 @@ def _serve(
         signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "pthread_sigmask"):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-    _die_with_parent(place.from_main_thread)
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    # Under a fork server, only the sentinel tells of the training process's end.
+    die_with_parent(os.getppid(), by_kernel=place.from_main_thread, sentinels=[parent.sentinel])
     torch.set_num_threads(1)
 
     # A thread sends, so that a full pipe neither stops the loading nor blocks new requests.
@@ -213,24 +213,6 @@ def _send_all(outbox: "queue.SimpleQueue[bytes]", pipe: Connection) -> None:
     with contextlib.suppress(OSError):
         while True:
             pipe.send_bytes(outbox.get())
-
-
-def _die_with_parent(from_main_thread: bool) -> None:
-    # The kernel can end even a worker that is stuck in native code, but it does so when the
-    # starting *thread* ends, so only the main thread may ask for it.
-    if sys.platform == "linux" and from_main_thread:
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    first_parent = os.getppid()
-
-    def watch() -> None:
-        # Other children of the parent can hold the sentinel open, hence the second test.
-        while not wait([parent.sentinel], 0.2) and os.getppid() == first_parent:
-            pass
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _portable(error: Exception, worker: int) -> Exception:

@@ -9,6 +9,8 @@ from typing import Any
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import Manifest, TensorRecord
 
+_NOTES = "_notes"  # the entry in which another framework keeps clock times and paths
+
 
 @dataclass(frozen=True)
 class Parting:
@@ -33,6 +35,7 @@ def differences(one: Manifest, other: Manifest) -> list[str]:
         for name in {**one.tensors, **other.tensors}
         if _bits(one.tensors.get(name)) != _bits(other.tensors.get(name))
     ]
+    tensors = [name for name in tensors if not name.rpartition("::")[2].startswith(f"{_NOTES}/")]
     tensors.sort(key=lambda name: not name.startswith("model/"))
     values = dict.fromkeys(_different_values(_values(one), _values(other), ""))
     return tensors + [name for name in values if name not in tensors]
@@ -71,7 +74,7 @@ def _values(manifest: Manifest) -> dict[str, Any]:
     values = dict(manifest.state["entries"])
     for rank, entries in enumerate(manifest.state["processes"], 1):
         values |= {f"rank {rank}/{name}": value for name, value in entries.items()}
-    return values
+    return {name: value for name, value in values.items() if name.rpartition("/")[2] != _NOTES}
 
 
 def _bits(record: TensorRecord | None) -> object:

@@ -7,6 +7,7 @@ import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from surefoot.drill import runs
 from surefoot.drill.compare import log_partings
@@ -17,7 +18,6 @@ from surefoot.errors import SurefootError, TrainingError
 from surefoot.folder.folder import RunFolder
 
 PLACEHOLDER = "{}"
-_KEEP_ALL = 1_000_000
 _POLL_SECONDS = 0.002
 _LONGEST_DELAY_SECONDS = 2.0
 _LOG_LINES_SHOWN = 20
@@ -44,7 +44,9 @@ class Drill:
         self._say(f"The uninterrupted run took {sum(lengths.values()):,} steps.")
 
         save_every = save_every or cadence(lengths)
-        saving = {"save_every": save_every, "keep": _KEEP_ALL}
+        # All are kept, with those that kills cause. The check of the disk's room counts on this.
+        most = max(lengths.values()) // save_every + 2 * (kills + 1)
+        saving = {"save_every": save_every, "keep": most}
         self._begin()
         plan = plan_kills(lengths, save_every, kills, self._random)
         landed = sum(self._interrupt(kill, lengths, saving) for kill in plan)
@@ -110,12 +112,11 @@ class Drill:
         step = max(kill.step, runs.progress(RunFolder(folder))[1] + 1)
         if kill.run not in unfinished or step >= lengths[kill.run]:
             return False
-        hook = dict(saving)
-        if kill.run == unfinished[0]:  # An earlier stage would stop at that step too.
-            hook["stop_at"] = max(step, kill.latest)
+        paused = self._work / f"paused-{self._starts}"
+        pause = {"folder": os.path.realpath(folder), "step": max(step, kill.latest)}
         stops = len(runs.events(folder, "stop"))
-        with self._start(hook) as tree:
-            self._watch(tree, RunFolder(folder), step)
+        with self._start({**saving, "pause": pause | {"note": str(paused)}}) as tree:
+            self._watch(tree, RunFolder(folder), step, paused)
             killed = tree.kill()
             status = tree.wait()
         stopped = len(runs.events(folder, "stop")) > stops
@@ -127,10 +128,10 @@ class Drill:
         self._say(f"Killed after step {done:,}{_of(kill.run)}, with step {saved:,} saved.")
         return True
 
-    def _watch(self, tree: Tree, run: RunFolder, step: int) -> None:
+    def _watch(self, tree: Tree, run: RunFolder, step: int, paused: Path) -> None:
         """Return at a random moment after `step`, once there is a checkpoint to resume from."""
         seen, seen_at, gap = runs.progress(run)[1], None, 0.0
-        while tree.poll() is None:
+        while tree.poll() is None and not paused.exists():
             saved, done = runs.progress(run)
             if done > seen:
                 now = time.monotonic()
@@ -150,7 +151,7 @@ class Drill:
             if status := tree.wait():
                 raise self._failure(status, when)
 
-    def _start(self, hook: Mapping[str, int]) -> Tree:
+    def _start(self, hook: Mapping[str, Any]) -> Tree:
         self._starts += 1
         return Tree(self._command, {**os.environ, "SUREFOOT_DRILL": json.dumps(hook)}, self._log)
 

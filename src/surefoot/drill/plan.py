@@ -14,7 +14,7 @@ class Kill:
     step: int
     """Kill soon after this step."""
     latest: int
-    """Should the run outpace the watcher, it stops itself here and leaves steps for later kills."""
+    """Should the run outpace the watcher, it waits here for the kill."""
 
 
 def cadence(lengths: Mapping[str, int]) -> int:

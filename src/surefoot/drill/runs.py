@@ -25,7 +25,7 @@ def newest(folder: Path) -> Manifest | None:
 
 def is_finished(folder: Path) -> bool:
     manifest = newest(folder)
-    return manifest is not None and manifest.run.get("finished") is True
+    return manifest is not None and manifest.record.finished
 
 
 def progress(run: RunFolder) -> tuple[int, int]:

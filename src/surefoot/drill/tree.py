@@ -5,8 +5,10 @@ import os
 import signal
 import subprocess
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import psutil
 
 from surefoot.errors import SurefootError
 
@@ -72,16 +74,7 @@ def _send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
-def _living() -> Iterator[tuple[int, int]]:
+def _living() -> list[tuple[int, int]]:
     """Each process that is not a zombie, with its parent."""
-    if not os.path.exists("/proc/self/stat"):
-        table = subprocess.check_output(["ps", "-A", "-o", "pid=,ppid=,stat="], text=True)
-        rows = (line.split() for line in table.splitlines())
-        yield from ((int(pid), int(parent)) for pid, parent, state in rows if state[0] != "Z")
-        return
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError):
-            # The program's name comes first, in brackets, and may hold anything.
-            state, parent, *_ = Path(f"/proc/{name}/stat").read_bytes().rpartition(b")")[2].split()
-            if state != b"Z":
-                yield int(name), int(parent)
+    found = (process.info for process in psutil.process_iter(["pid", "ppid", "status"]))
+    return [(each["pid"], each["ppid"]) for each in found if each["status"] != psutil.STATUS_ZOMBIE]

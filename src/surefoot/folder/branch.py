@@ -1,34 +1,52 @@
 """A new run that starts from a checkpoint: another run's, or one that is being imported."""
 
+import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from surefoot.arguments import count
 from surefoot.errors import SurefootError, nearest
 from surefoot.folder import layout
+from surefoot.folder.amendments import (
+    COOLDOWN,
+    Amendment,
+    Amendments,
+    require_amendable,
+)
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import data_in, identity, stored_info
+from surefoot.folder.info import stored_info
 from surefoot.folder.manifest import Manifest
+from surefoot.folder.records import Origin, RunInfo
 from surefoot.folder.stages import Location, read_stages, stage_location, started, write_stages
 from surefoot.folder.store import explained
 
+log = logging.getLogger("surefoot")
+
 
 def branch(
-    folder: Location, out: Location, *, step: int | str = "last", stage: str | None = None
+    folder: Location,
+    out: Location,
+    *,
+    step: int | str = "last",
+    stage: str | None = None,
+    cooldown: int | None = None,
 ) -> int:
     """Make `out` a run that starts from a kept step of `folder`, and return that step.
 
     Its first start may change any setting. `step` may also be "last" or "best". In a folder of
     several runs, `stage` picks one (default: the last started), and those before it are copied.
+    With `cooldown`, a Trainer takes that many more steps, over which its rate falls linearly to 0.
     """
+    cooldown = count("cooldown", cooldown)
     staged = read_stages(folder)
     if staged is None:
         if stage is not None:
             raise SurefootError(f"{os.fspath(folder)} is a single run, so it has no stages.")
         parent = RunFolder(folder)
-        return _branch(parent, parent.resolve(step), RunFolder(out))
+        return _branch(parent, parent.resolve(step), RunFolder(out), cooldown)
 
     names = staged["stages"]
     stage = stage or last_started(folder, names)
@@ -41,7 +59,7 @@ def branch(
     write_stages(out, names, staged["extra"])
     for name in names[: names.index(stage)]:
         _copy(RunFolder(stage_location(folder, name)), RunFolder(stage_location(out, name)))
-    return _branch(parent, manifest, RunFolder(stage_location(out, stage)))
+    return _branch(parent, manifest, RunFolder(stage_location(out, stage)), cooldown)
 
 
 def last_started(folder: Location, names: list[str]) -> str:
@@ -49,45 +67,61 @@ def last_started(folder: Location, names: list[str]) -> str:
     return (begun or names)[-1]
 
 
-def _branch(parent: RunFolder, manifest: Manifest, child: RunFolder) -> int:
-    info = stored_info(parent) or {}
-    origin = {"kind": "branch", "step": manifest.step, "settings": _settings_at(info, manifest)}
-    earlier = info.get("origin")
-    if earlier and earlier["step"] == manifest.step:
-        origin = dict(earlier)  # this checkpoint was not written under the parent's settings
-    origin["parent"] = {"folder": parent.store.root, "id": info.get("id")}
-    inherited: dict[str, Any] = {
-        key: info[key] for key in ("extra", "plan", "export") if key in info
-    }
-    with new_run(child, origin, inherited) as own:
-        fresh = {"finished": False, "stopped": False, "best": None, "seconds": 0.0, "info": own}
-        parent.copy_step(replace(manifest, run={**manifest.run, **fresh}), child)
+def _branch(parent: RunFolder, manifest: Manifest, child: RunFolder, cooldown: int | None) -> int:
+    amendments = _amendments(parent, manifest, cooldown)
+    old = stored_info(parent) or RunInfo()
+    origin = Origin("branch", manifest.step, _settings_at(old, manifest))
+    if old.origin and old.starts_at(manifest.step):
+        origin = old.origin  # this checkpoint was not written under the parent's settings
+    origin = replace(origin, parent={"folder": parent.store.root, "id": old.id or None})
+    info = RunInfo.new(origin=origin, extra=old.extra, plan=old.plan, export=old.export)
+    with new_run(child, info):
+        first = manifest.with_record(
+            finished=False, stopped=False, best=None, seconds=0.0, info=info
+        )
+        if amendments.all:
+            amendments.write(child)
+        parent.copy_step(first, child)
+        if layout.TOKENIZER in parent.store.names():
+            with explained("copy", parent.store.path(layout.TOKENIZER)):
+                child.store.put(layout.TOKENIZER, parent.store.read(layout.TOKENIZER))
     return manifest.step
 
 
-def _settings_at(info: Mapping[str, Any], manifest: Manifest) -> dict[str, Any]:
+def _amendments(parent: RunFolder, manifest: Manifest, cooldown: int | None) -> Amendments:
+    """The parent's, but for a cool-down that is over or is replaced."""
+    amendments, step = Amendments.read(parent), manifest.step
+    earlier = amendments.cooldown
+    if earlier and (cooldown or earlier.steps[-1] <= step):
+        amendments = amendments.without_cooldown()
+        log.warning(
+            "The branch leaves its parent's cool-down, so the rate is the schedule's again."
+        )
+    if cooldown is None:
+        return amendments
+    require_amendable(parent.location, manifest, rates=True)
+    target = (manifest.record.info or RunInfo()).target
+    total = earlier.total if earlier else target.get("total_steps")
+    return amendments.adding([Amendment(step + 1, COOLDOWN, cooldown, total)])
+
+
+def _settings_at(info: RunInfo, manifest: Manifest) -> dict[str, Any]:
     """The parent's settings, with the data that it had in the checkpoint's epoch."""
-    settings = dict(info.get("settings") or {})
-    epoch = (manifest.run.get("cursor") or {}).get("epoch", 0)
-    if (data := data_in(info, epoch)) is not None:
-        settings["data"] = data
-    return settings
+    data = info.data_in(manifest.record.cursor.epoch)
+    return (info.settings or {}) | ({} if data is None else {"data": data})
 
 
 @contextmanager
-def new_run(
-    folder: RunFolder, origin: dict[str, Any], inherited: Mapping[str, Any]
-) -> Iterator[dict[str, Any]]:
-    """Hold a vacant folder while its first checkpoint is committed. Gives its run.json."""
+def new_run(folder: RunFolder, info: RunInfo) -> Iterator[None]:
+    """Hold a vacant folder while its first checkpoint is committed."""
     if started(folder):  # asked first: claiming would tidy a folder that is not ours to touch
         _require_unused(folder)
     folder.claim()
     try:
         _require_unused(folder)
-        info = {**identity(), **inherited, "settings": None, "origin": origin}
         # Written first: after a kill, training then refuses the folder, and never starts from 0.
-        folder.write_info(info)
-        yield info
+        folder.write_info(info.as_json())
+        yield
     finally:
         folder.release()
 
@@ -106,14 +140,17 @@ def _copy(source: RunFolder, target: RunFolder) -> None:
     if not started(source):
         return
     source.resolve("last")  # refuses a stage that has no checkpoint
-    info = stored_info(source) or {}
+    info = stored_info(source) or RunInfo()
     target.claim()
     try:
         _require_unused(target)
-        target.write_info(info)
-        for name in {layout.METRICS, layout.EVENTS}.intersection(source.store.names()):
-            with explained("copy", source.store.path(name)), source.store.open(name) as log:
-                target.store.replace(name, log.chunks, log.size)
+        target.write_info(info.as_json())
+        if (amendments := Amendments.read(source)).all:
+            amendments.write(target)
+        for name, kept in {layout.METRICS: source.metrics, layout.EVENTS: source.events}.items():
+            if name in source.store.names():
+                with explained("copy", source.store.path(name)), kept.source() as lines:
+                    target.store.replace(name, lines.chunks, lines.size)
         for step in reversed(source.steps()):
             source.copy_step(source.manifest(step), target)
     finally:

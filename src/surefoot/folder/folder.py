@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surefoot.errors import StorageError, SurefootError
+from surefoot.errors import Damage, StorageError, SurefootError
 from surefoot.folder import disk, document, layout, ownership
 from surefoot.folder.document import Invalid
 from surefoot.folder.layout import step_path
+from surefoot.folder.locations import open_store
 from surefoot.folder.lock import Lock
 from surefoot.folder.logs import EventLog, MetricsLog
 from surefoot.folder.manifest import Manifest, decode, encode
 from surefoot.folder.reader import Reader, reading
+from surefoot.folder.records import BestSteps
 from surefoot.folder.staging import Staging
-from surefoot.folder.store import MISSING, explained, open_store
+from surefoot.folder.step_records import StepRecords
+from surefoot.folder.store import MISSING, explained
 from surefoot.folder.tensorfile import Blob, TensorFile
 
 __all__ = ["Aside", "Blob", "RunFolder", "Staging"]
@@ -45,7 +48,9 @@ class RunFolder:
         self.local_path: Path | None = self.store.local_path
         self.metrics = MetricsLog(self.store, layout.METRICS)
         self.events = EventLog(self.store, layout.EVENTS)
+        self.step_records = StepRecords(self.store, self.require_own)
         self._lock = Lock(self.store)
+        self._run_id: str | None = None  # of the run.json that this job wrote
 
     def claim(self, *, fresh: bool = False) -> None:
         """Create and lock the folder, and clear litter. `fresh` moves an old run aside."""
@@ -75,7 +80,8 @@ class RunFolder:
             return
         self.store.hurried = True  # the job may be leaving because the store is down
         try:
-            self._prepare_commit()
+            self.step_records.wait()
+            self._prepare_commit(last=True)
         except StorageError as error:
             log.warning("The log lines since the last checkpoint may be lost. %s", error)
         finally:
@@ -85,7 +91,22 @@ class RunFolder:
     def _close(self) -> None:
         self.metrics.close()
         self.events.close()
+        self.store.drop_copies()
         self._lock.release()
+        self._run_id = None
+
+    def require_own(self) -> None:
+        """Raise if the location no longer leads to the folder that this job claimed."""
+        with explained("read", self.location):
+            self._lock.check()
+        if self._run_id is None:
+            return
+        try:
+            info = self.read_info()
+        except Damage:
+            return  # checkpoints hold a copy, and the next start mends it
+        if not (self.steps() if info is None else info.get("id") == self._run_id):
+            raise ownership.replaced(self.location)
 
     def is_live(self) -> bool:
         with explained("read", self.location):
@@ -112,7 +133,9 @@ class RunFolder:
         return self.read_json(layout.INFO)
 
     def write_info(self, info: dict[str, Any]) -> None:
+        self.require_own()
         self.write_json(layout.INFO, info)
+        self._run_id = info.get("id")
 
     def read_json(self, name: str) -> dict[str, Any] | None:
         with reading(self.store, name):
@@ -163,8 +186,8 @@ class RunFolder:
     def _resolve(self, which: str | int, steps: list[int]) -> Manifest:
         step = steps[-1] if isinstance(which, str) else which
         if which == "best":
-            match self.manifest(step).run.get("best"):
-                case {"scores": [[int(best), _], *_]}:
+            match self.manifest(step).record.best:
+                case BestSteps(scores=[[int(best), _], *_]):
                     step = best
                 case _:
                     raise SurefootError(
@@ -190,6 +213,7 @@ class RunFolder:
         """Move a checkpoint out of the run's history. The reason is "damaged" or "rollback"."""
         base = f"{layout.step_name(step)}-{reason}"
         assert layout.parse_aside(base), reason
+        self.require_own()
         with explained("set aside", self.step_path(step)):
             taken = self.store.names(layout.ASIDE)
             names = (base, *(f"{base}-{n}" for n in range(2, len(taken) + 2)))
@@ -262,8 +286,7 @@ class RunFolder:
         except OSError:
             return None
 
-    def _prepare_commit(self) -> None:
-        with explained("read", self.location):
-            self._lock.check()
-        self.metrics.sync()
-        self.events.sync()
+    def _prepare_commit(self, *, last: bool = False) -> None:
+        self.require_own()
+        self.metrics.sync(whole=last)
+        self.events.sync(whole=last)

@@ -1,6 +1,5 @@
 """A lock for storage that has none: a small file that its holder keeps renewing."""
 
-import contextlib
 import json
 import logging
 import os
@@ -32,23 +31,26 @@ class Lease:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._token: str | None = None
+        self._expires = 0.0  # as in the last write that the store is known to have taken
         self._stop = threading.Event()
         self._renewer: threading.Thread | None = None
+        self._renewing = threading.Lock()  # on some stores, a file is absent while it is replaced
 
     def acquire(self) -> None:
         created = self._create()
+        token = os.urandom(8).hex()
         lapsed = None if created else self._wait_until_free()
         began = time.monotonic()
-        token = os.urandom(8).hex()
-        self._store.retry_whole(lambda: self._take(token, lapsed))
-        if not created:
-            # Whoever else found it free writes within about the time that we took. The last
-            # writer wins. One that is later still is caught by `check`, before any commit.
-            time.sleep(min(0.05 + 2 * (time.monotonic() - began), LEASE_SECONDS / RENEWALS))
-        found = self._read()
-        if not found or found["token"] != token:
-            raise in_use(self._store, _owner(found))
+        if not self._store.retry_whole(lambda: self._take(token, lapsed)):
+            if not created:
+                # Whoever else found it free writes within about the time that we took. The last
+                # writer wins. One that is later still is caught by `check`, before any commit.
+                time.sleep(min(0.05 + (time.monotonic() - began), LEASE_SECONDS / RENEWALS))
+            found = self._read()
+            if not found or found["token"] != token:
+                raise in_use(self._store, _owner(found))
         self._token = token
+        self._store.guard_writes(self._check_if_overdue)
         self._stop = threading.Event()
         self._renewer = threading.Thread(
             target=self._renew, args=(token, self._stop), name="surefoot-lease", daemon=True
@@ -61,7 +63,23 @@ class Lease:
         self._store.delete(LEASE)
 
     def check(self) -> None:
-        if self._token and (found := self._read()) and found["token"] != self._token:
+        if token := self._token:
+            self._store.retry_whole(lambda: self._check(token))
+
+    def _check_if_overdue(self) -> None:
+        """A write that waited out an outage must not land in what is now another job's run."""
+        if self._expires - time.time() < LEASE_SECONDS / 2:
+            self.check()
+
+    def _check(self, token: str) -> None:
+        with self._renewing:
+            found = self._read()
+        if found is None:
+            raise StorageError(
+                f"The lease on {self._store.root} is gone: another job has used the folder while "
+                "this one could not renew it, or it was deleted. Run the same command again."
+            )
+        if found and found["token"] != token:
             raise StorageError(
                 f"Another job ({_owner(found)}) took {self._store.root} over while this one "
                 "could not renew its lease. This job stops, and that one goes on."
@@ -71,6 +89,7 @@ class Lease:
         """Never raises or waits long: a lease that stays behind expires."""
         token, self._token = self._token, None
         if token and self._renewer:
+            self._store.guard_writes(None)
             self._stop.set()
             self._renewer.join(LEASE_SECONDS / RENEWALS)
 
@@ -119,55 +138,73 @@ class Lease:
                 raise in_use(self._store, _owner(found))
         return first
 
-    def _take(self, token: str, lapsed: dict[str, Any] | None) -> None:
-        found = self._read()
+    def _take(self, token: str, lapsed: dict[str, Any] | None) -> bool:
+        """Whether the store has ruled out that another job took it at the same moment."""
+        found, version = self._read_version()
         if found and found != lapsed and found["token"] != token:
             raise in_use(self._store, _owner(found))
-        self._write(token)
+        if not self._write(token, version):
+            return False
+        # Some stores ignore a write's condition. One that honours it refuses the same write now.
+        return self._store.conditional and not self._write(token, version)
 
     def _renew(self, token: str, stop: threading.Event) -> None:
         def renew() -> bool:
             """Whether the lease is still held."""
-            found = self._read()
-            if found and found["token"] != token:
-                return False
-            if stop.is_set():
-                self._store.delete(LEASE)
-                return False
-            self._write(token)
-            return True
+            with self._renewing:
+                found, version = self._read_version()
+                if found is None or (found and found["token"] != token):
+                    return False
+                if stop.is_set():
+                    self._store.delete_file(LEASE)
+                    return False
+                self._write(token, version)  # if it is refused, the next read finds out why
+                return True
 
         while True:
             stopping = stop.wait(LEASE_SECONDS / RENEWALS)
-            with contextlib.suppress(OSError):  # a save reports storage that stays down
+            try:
                 # A write retried by itself could outlast the lease, and land on the next holder's.
                 if not self._store.retry_whole(renew):
                     return
+            except StorageError:  # the lease is lost, which the next save reports
+                return
+            except OSError:  # as it does storage that stays down
+                pass
             if stopping:
                 return
 
-    def _write(self, token: str) -> None:
+    def _write(self, token: str, version: str | None) -> bool:
+        expires = time.time() + LEASE_SECONDS
         lease = {
             "token": token,
             "host": os.uname().nodename,
             "machine": _machine(),
             "pid": os.getpid(),
             "birth": _birth(os.getpid()) or "",
-            "expires": time.time() + LEASE_SECONDS,
+            "expires": expires,
         }
-        self._store.put(LEASE, json.dumps(lease).encode())
+        if written := self._store.put_if(LEASE, json.dumps(lease).encode(), version):
+            self._expires = expires
+        return written
 
     def _read(self) -> dict[str, Any] | None:
+        return self._read_version()[0]
+
+    def _read_version(self) -> tuple[dict[str, Any] | None, str | None]:
+        """The lease is None if there is no file, and empty if the file is unreadable."""
+        version = None
         for _ in range(3):  # a renewal between two requests makes an object look torn
             try:
-                found = parse_json(self._store.read(LEASE))
+                data, version = self._store.read_version(LEASE)
+                found = parse_json(data)
             except MISSING:
-                return None
+                return None, None
             except Invalid:
                 continue
             if isinstance(found, dict) and all(type(found.get(k)) is t for k, t in _FIELDS.items()):
-                return found
-        return None
+                return found, version
+        return {}, version
 
 
 def _owner(lease: dict[str, Any] | None) -> str:

@@ -1,7 +1,9 @@
 """One job a folder: an OS lock where the file system has them, else an expiring lease."""
 
 import contextlib
+import logging
 import os
+import re
 import time
 
 from surefoot.errors import SurefootError
@@ -9,10 +11,15 @@ from surefoot.folder import disk
 from surefoot.folder.layout import LOCK
 from surefoot.folder.lease import Lease, in_use
 from surefoot.folder.local import make_folder
+from surefoot.folder.ownership import replaced
 from surefoot.folder.store import MISSING, Store
+
+log = logging.getLogger("surefoot")
 
 # `is_held` takes the lock for an instant, and a killed job takes a moment to let go of it.
 GRACE_SECONDS = 1.0
+# An NFSv4 server keeps the locks of a machine that died for its lease time, 90 seconds by default.
+DEAD_NODE_SECONDS = 120.0
 
 _descriptors: set[int] = set()
 
@@ -53,7 +60,9 @@ class Lock:
             self._lease.clear()  # of a job on a machine whose mount has no locks
 
     def check(self) -> None:
-        """Raise if another job has taken the folder over."""
+        """Raise if another job has taken the folder over, or could have."""
+        if self._fd is not None and not self._is_current(self._fd):
+            raise replaced(self._store.root)
         self._lease.check()
 
     def release(self) -> None:
@@ -70,7 +79,7 @@ class Lock:
         return bool(self._store.local_path and self._is_locked()) or self._lease.is_held()
 
     def _take(self) -> None:
-        deadline = time.monotonic() + GRACE_SECONDS
+        began, waiting = time.monotonic(), False
         while True:
             fd = disk.open_to_append(self._path)
             _descriptors.add(fd)
@@ -82,9 +91,17 @@ class Lock:
                     self._fd = fd
                     return
             except (BlockingIOError, PermissionError):
-                if time.monotonic() > deadline:
+                if (waited := time.monotonic() - began) > GRACE_SECONDS:
                     owner = os.pread(fd, 200, 0).decode(errors="replace").strip()
-                    raise in_use(self._store, owner) from None
+                    if waited > DEAD_NODE_SECONDS or not _may_be_dead(owner):
+                        raise in_use(self._store, owner) from None
+                    if not waiting:
+                        waiting = True
+                        log.warning(
+                            "%s is locked by %s. Waiting up to %.0f s, in case that machine has "
+                            "died and the file server still holds its lock.",
+                            *(self._store.root, owner, DEAD_NODE_SECONDS),
+                        )
             except OSError as error:
                 if error.errno not in disk.UNSUPPORTED:
                     raise
@@ -95,7 +112,7 @@ class Lock:
             finally:
                 if self._fd is None:
                     _close(fd)
-            time.sleep(0.005)
+            time.sleep(0.25 if waiting else 0.005)
 
     def _sign(self, fd: int) -> None:
         with contextlib.suppress(OSError):  # only for messages, and the disk may be full
@@ -124,6 +141,18 @@ class Lock:
         finally:
             _close(fd)
         return False
+
+
+def _may_be_dead(owner: str) -> bool:
+    """Whether the lock's signature names a process that cannot be seen running here."""
+    signed = re.fullmatch(r"process ([0-9]{1,9}) on ([\w.-]+)", owner)
+    if not signed:
+        return False
+    try:
+        os.getpgid(int(signed[1]))
+    except ProcessLookupError:
+        return True
+    return signed[2] != os.uname().nodename
 
 
 def _close(fd: int) -> None:

@@ -1,32 +1,30 @@
 """metrics.jsonl and events.jsonl: one JSON object a line, appended and never rewritten."""
 
 import contextlib
-import functools
 import json
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from itertools import starmap
+from collections.abc import Iterator
 from typing import Any
 
 from surefoot.folder import disk
 from surefoot.folder.document import Invalid
 from surefoot.folder.local import FileSource, make_folder, write_all
+from surefoot.folder.segments import Joined, Segments
 from surefoot.folder.store import MISSING, Source, Store, explained, failure
 
 log = logging.getLogger("surefoot")
 
 _BLOCK_BYTES = 1 << 16
-_NUMBERS = frozenset({float, int})
 _encoder = json.JSONEncoder(allow_nan=False, default=str)
 _decoder = json.JSONDecoder(parse_constant=lambda name: None)
 
 
 class _Log:
-    """For an object store, lines go to a temporary local file, which `sync` uploads."""
+    """For an object store, lines go to a temporary local file, whose end `sync` uploads."""
 
     def __init__(self, store: Store, name: str) -> None:
         self._store = store
@@ -37,6 +35,7 @@ class _Log:
         self._changed = False
         self._name_synced = False
         self._lock = threading.RLock()
+        self._segments: Segments | None = None
         self._spool: str | None = None  # set only where the local file has to keep its name
 
     @property
@@ -53,7 +52,7 @@ class _Log:
         unreadable = 0
         # Invalid: a live run cut the file meanwhile.
         with explained("read", self._where), contextlib.suppress(*MISSING, Invalid):
-            with self._source() as source:
+            with self.source() as source:
                 rest = b""
                 for chunk in source.chunks():
                     *lines, rest = (rest + chunk).split(b"\n")
@@ -71,14 +70,18 @@ class _Log:
         if self._store.local_path and self._name in self._store.names():
             self._open()
 
-    def sync(self) -> None:
-        """Make every line so far durable. Other threads may append meanwhile."""
+    def sync(self, *, whole: bool = False) -> None:
+        """Make every line so far durable. Other threads may append meanwhile.
+
+        With `whole`, an object store is left with the log in one file.
+        """
         with self._lock, explained("write", self._where):
-            if self._fd is None or not self._changed:
+            scattered = self._segments is not None and self._segments.scattered
+            if self._fd is None or not (self._changed or (whole and scattered)):
                 return
             self._changed = False
             try:
-                self._persist(self._fd)
+                self._persist(self._fd, whole)
             except BaseException:
                 self._changed = True
                 raise
@@ -88,6 +91,7 @@ class _Log:
             if self._fd is not None:
                 fd, self._fd = self._fd, None
                 self._whole = self._name_synced = False
+                self._segments = None
                 with contextlib.suppress(OSError):
                     os.close(fd)
                     if self._spool:
@@ -95,12 +99,15 @@ class _Log:
 
     def delete(self) -> None:
         self.close()
-        self._store.delete(self._name)
+        if self._store.local_path:
+            self._store.delete(self._name)
+        else:
+            Segments(self._store, self._name).delete()
 
-    def _persist(self, fd: int) -> None:
-        if self._store.local_path is None:
-            with self._source() as source:
-                self._store.replace(self._name, source.chunks, source.size)
+    def _persist(self, fd: int, whole: bool) -> None:
+        if self._segments:
+            with self.source() as source:
+                self._segments.upload(source, whole=whole)
             return
         disk.fsync(fd)
         if not self._name_synced:
@@ -109,10 +116,7 @@ class _Log:
 
     def _append(self, line: bytes) -> None:
         try:
-            fd = self._fd if self._whole and self._fd is not None else self._open()
-            count = disk.write(fd, (line,))
-            if count < len(line):
-                write_all(fd, [line[count:]])
+            write_all(self._fd if self._whole and self._fd is not None else self._open(), [line])
         except OSError as error:
             self._whole = False
             raise failure("write", self._where, error) from error
@@ -145,9 +149,9 @@ class _Log:
             else:
                 self._spool = path
         try:
-            with contextlib.suppress(*MISSING), self._store.open(self._name) as source:
-                for chunk in source.chunks():
-                    write_all(fd, [chunk])
+            self._segments = Segments(self._store, self._name)
+            for chunk in Joined(self._store, self._name, self._segments).chunks():
+                write_all(fd, [chunk])
         except BaseException:
             os.close(fd)
             raise
@@ -155,37 +159,44 @@ class _Log:
 
     def _end_line(self, fd: int) -> None:
         """End the file at the end of a line, so that the next one is not glued to a torn one."""
-        with self._source() as source:
+        with self.source() as source:
             offset, line = next(_lines_backwards(source))
         if _parse(line):
             write_all(fd, [b"\n"])
         elif line:
-            disk.truncate(fd, offset)
+            self._truncate(fd, offset)
+
+    def _truncate(self, fd: int, size: int) -> None:
+        disk.truncate(fd, size)
+        if self._segments:
+            self._segments.cut(size)
 
     def _warn(self, lines: int, fate: str) -> None:
         if lines:
             message = '%s: %s %d line(s) that are not JSON objects with a whole "step".'
             log.warning(message, self._where, fate, lines)
 
-    def _source(self) -> Source:
-        return self._store.open(self._name) if self._fd is None else FileSource(os.dup(self._fd))
+    def source(self) -> Source:
+        """The log's bytes as they are now."""
+        if self._fd is not None:
+            return FileSource(os.dup(self._fd))
+        if self._store.local_path:
+            return self._store.open(self._name)
+        return Joined(self._store, self._name)
 
 
 class MetricsLog(_Log):
     """Steps never decrease in the file. One step may have several lines, with different keys."""
 
     def append(self, step: int, values: dict[str, Any]) -> None:
-        self.extend([(step, values)])
-
-    def extend(self, lines: Iterable[tuple[int, dict[str, Any]]]) -> None:
-        self._append(b"".join(starmap(_metrics_line, lines)))
+        self._append(_encode({"step": step, **values} | {"step": step}))
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Cut the lines after `step`, and return them oldest first. Reads only those lines."""
         with self._lock, explained("write", self._where):
             fd = self._open()
             cut, unreadable = [], 0
-            with self._source() as source:
+            with self.source() as source:
                 end = 0
                 for offset, line in _lines_backwards(source):
                     if record := _parse(line):
@@ -197,7 +208,7 @@ class MetricsLog(_Log):
                         unreadable += 1
             self._warn(unreadable, "dropped")
             if end < source.size:
-                disk.truncate(fd, end)
+                self._truncate(fd, end)
                 self._changed = True
                 if self._store.local_path:
                     disk.fsync(fd)  # or a power cut could mix the cut lines with their successors
@@ -209,7 +220,7 @@ class MetricsLog(_Log):
         with (
             explained("read", self._where),
             contextlib.suppress(*MISSING, Invalid),
-            self._source() as source,
+            self.source() as source,
         ):
             for _, line in _lines_backwards(source):
                 if record := _parse(line):
@@ -227,29 +238,12 @@ class EventLog(_Log):
         self._append(_encode(record))
 
 
-def _metrics_line(step: int, values: dict[str, Any]) -> bytes:
-    numbers = (step, *values.values())
-    template = _template(*values)
-    # This runs for every step, and filling a template takes half the encoder's time.
-    if template and _NUMBERS.issuperset(map(type, numbers)) and math.isfinite(sum(numbers)):
-        return template % numbers
-    return _encode({"step": step, **values} | {"step": step})
-
-
 def _encode(record: dict[str, Any]) -> bytes:
     try:
         text = _encoder.encode(record)
     except ValueError:
         text = _encoder.encode(_without_non_finite(record))
     return (text + "\n").encode()
-
-
-@functools.lru_cache(maxsize=64)
-def _template(*keys: str) -> bytes | None:
-    if "step" in keys:
-        return None
-    names = (json.dumps(str(key)).replace("%", "%%") for key in ("step", *keys))
-    return ("{" + ", ".join(f"{name}: %r" for name in names) + "}\n").encode()
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -1,12 +1,13 @@
 """What a checkpoint holds, and a reader that trusts nothing in the file."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from surefoot.folder import document
 from surefoot.folder.document import FORMAT, Invalid, checksum
 from surefoot.folder.layout import MANIFEST, is_plain_name
+from surefoot.folder.records import CheckpointRecord
 
 __all__ = ["FORMAT", "ITEM_SIZES", "FileRecord", "Manifest", "Piece", "TensorRecord", "checksum"]
 
@@ -20,6 +21,7 @@ ITEM_SIZES = {
 }
 MAX_SIZE = 1 << 48
 MAX_DIMENSIONS = 64
+MANY_PIECES = 200_000  # above this, pieces are written in their short form
 
 _CHECKSUM = re.compile("[0-9a-f]{32}")
 
@@ -70,8 +72,24 @@ class Manifest:
     state: dict[str, Any]
     run: dict[str, Any]
 
+    @property
+    def record(self) -> CheckpointRecord:
+        return CheckpointRecord.of(self.run)
+
+    def with_record(self, **changes: Any) -> "Manifest":
+        return replace(self, run=replace(self.record, **changes).as_json())
+
 
 def encode(manifest: Manifest) -> bytes:
+    """Raises Invalid for one that `decode` would refuse."""
+    many = sum(len(record.pieces) for record in manifest.tensors.values()) > MANY_PIECES
+    numbers = {file: number for number, file in enumerate(manifest.files) if many}
+
+    def entry(name: str, piece: Piece) -> Any:
+        if piece.file in numbers and piece.key == f"{name}@{piece.start}:{piece.stop}":
+            return [numbers[piece.file], piece.stop, piece.checksum]
+        return vars(piece)
+
     content = {
         "step": manifest.step,
         "files": {name: vars(record) for name, record in manifest.files.items()},
@@ -79,16 +97,19 @@ def encode(manifest: Manifest) -> bytes:
             name: {
                 "dtype": record.dtype,
                 "shape": list(record.shape),
-                "pieces": [vars(p) for p in sorted(record.pieces, key=lambda p: (p.start, p.stop))],
+                "pieces": [
+                    entry(name, p) for p in sorted(record.pieces, key=lambda p: (p.start, p.stop))
+                ],
             }
             for name, record in manifest.tensors.items()
         },
         "state": manifest.state,
         "run": manifest.run,
     }
+    data = document.dump(content, MANIFEST)
     # Committing what the reader refuses would let retention delete the last good checkpoint.
-    _parse(content)
-    return document.dump(content, MANIFEST)
+    decode(data, MANIFEST)
+    return data
 
 
 def decode(data: bytes, where: str) -> Manifest:
@@ -98,10 +119,10 @@ def decode(data: bytes, where: str) -> Manifest:
 
 def _parse(content: dict[str, Any]) -> Manifest:
     files = {name: _file(name, record) for name, record in _field(content, "files", dict).items()}
-    tensors = {}
+    tensors, numbered = {}, list(files)
     for name, record in _field(content, "tensors", dict).items():
         try:
-            tensors[name] = _tensor(record, files)
+            tensors[name] = _tensor(name, record, files, numbered)
         except Invalid as error:
             raise Invalid(f"in tensor {name!r:.200}, {error}") from None
     state, run = _field(content, "state", dict), _field(content, "run", dict)
@@ -114,7 +135,9 @@ def _file(name: str, record: Any) -> FileRecord:
     return FileRecord(_count(record, "size"), _checksum(record))
 
 
-def _tensor(record: Any, files: dict[str, FileRecord]) -> TensorRecord:
+def _tensor(
+    name: str, record: Any, files: dict[str, FileRecord], numbered: list[str]
+) -> TensorRecord:
     dtype, shape = _field(record, "dtype", str), _field(record, "shape", list)
     if dtype not in ITEM_SIZES:
         raise Invalid(f"the type {dtype!r:.40} is unknown")
@@ -122,6 +145,8 @@ def _tensor(record: Any, files: dict[str, FileRecord]) -> TensorRecord:
     pieces = []
     reached = 0
     for item in _field(record, "pieces", list):
+        if isinstance(item, list):
+            item = _long_form(item, name, reached, numbered)
         start, stop = _count(item, "start"), _count(item, "stop")
         if start != reached or stop < start:
             raise Invalid("the pieces overlap or leave a gap")
@@ -141,6 +166,14 @@ def _tensor(record: Any, files: dict[str, FileRecord]) -> TensorRecord:
         if len(set(stored)) < len(stored):
             raise Invalid("a piece is listed twice")
     return TensorRecord(dtype, tuple(shape), tuple(pieces))
+
+
+def _long_form(item: list[Any], name: str, start: int, files: list[str]) -> dict[str, Any]:
+    if len(item) != 3 or type(item[0]) is not int or not 0 <= item[0] < len(files):
+        raise Invalid("a short piece is not a file's number, a stop and a checksum")
+    file, stop, stored = files[item[0]], item[1], item[2]
+    key = f"{name}@{start}:{stop}"
+    return {"file": file, "key": key, "start": start, "stop": stop, "checksum": stored}
 
 
 def _elements(shape: list[Any]) -> int:

@@ -2,7 +2,7 @@
 
 import logging
 
-from surefoot.errors import SurefootError
+from surefoot.errors import StorageError, SurefootError
 from surefoot.folder import layout
 from surefoot.folder.document import Invalid, parse_json
 from surefoot.folder.store import MISSING, Store
@@ -12,6 +12,7 @@ log = logging.getLogger("surefoot")
 _MOVING = f"{layout.PREVIOUS}/.moving"
 # What a shell or a scheduler may put in a new folder before the job starts.
 _JOB_OUTPUT = (".log", ".out", ".err")
+_HYDRA_FILES = ("config.yaml", "hydra.yaml", "overrides.yaml", "multirun.yaml")
 
 
 def holds_run(store: Store, names: list[str]) -> bool:
@@ -50,11 +51,20 @@ def require_vacant(store: Store, names: list[str]) -> None:
         )
 
 
+def replaced(location: str) -> StorageError:
+    return StorageError(
+        f"{location} was moved, deleted or replaced while this job ran, so the job stops and "
+        "saves nothing more there. If the run was moved, give its new place to resume it."
+    )
+
+
 def _is_harmless(store: Store, name: str) -> bool:
     if name == layout.CHECKPOINTS:
         return not store.sizes("").get(name) and all(n[0] == "." for n in store.names(name))
     if name == layout.PREVIOUS:
         return all(n.startswith("run-") for n in store.names(name) or [""])
+    if name in _HYDRA_FILES:  # config.yaml alone may be anyone's
+        return name == "multirun.yaml" or "hydra.yaml" in store.names()
     return name.startswith(".") or name.endswith(_JOB_OUTPUT) or name == "lost+found"
 
 

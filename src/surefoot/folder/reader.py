@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Iterator
+from functools import cached_property
 
 import xxhash
 
@@ -75,8 +76,12 @@ class Reader:
                 held.setdefault(piece.file, {})[piece, ITEM_SIZES[record.dtype]] = name
         buffer = memoryview(bytearray(BUFFER_BYTES))
         for file in self._manifest.files if files is None else files:
-            with reading(self._store, f"{self._folder}/{file}"):
-                self._verify_file(file, held.get(file, {}), buffer)
+            try:
+                with reading(self._store, f"{self._folder}/{file}"):
+                    self._verify_file(file, held.get(file, {}), buffer)
+            except Damage:
+                self._store.drop_copies(f"{self._folder}/{file}")  # it may be repaired next
+                raise
             self.close()
 
     def _verify_file(
@@ -108,13 +113,21 @@ class Reader:
             raise Invalid(f"it does not hold {piece.key!r:.200} as the manifest describes it")
         return source, offset
 
+    @cached_property
+    def _identity(self) -> str:
+        files, tensors = self._manifest.files.values(), self._manifest.tensors.values()
+        checksums = [file.checksum for file in files]
+        checksums += [piece.checksum for tensor in tensors for piece in tensor.pieces]
+        return xxhash.xxh3_128_hexdigest("".join(checksums).encode())
+
     def _file(self, file: str) -> tuple[Source, dict[str, tuple[int, int]]]:
         if file not in self._open:
             if len(self._open) == _MAX_OPEN:
                 self._open.popitem()[1][0].close()
-            source = self._store.open(f"{self._folder}/{file}")
+            record = self._manifest.files[file]
+            source = self._store.open_copy(f"{self._folder}/{file}", record.size, self._identity)
             try:
-                self._open[file] = source, read_index(source, self._manifest.files[file])
+                self._open[file] = source, read_index(source, record)
             except BaseException:
                 source.close()
                 raise

@@ -1,23 +1,23 @@
-"""A run folder in an object store, through fsspec. The manifest is the commit.
+"""A run folder behind fsspec: an object store, or a remote file system. The manifest is the commit.
 
-There is no rename here, so a step's files are written in place. While they are incomplete, a marker
-stands beside them. That tells an interrupted upload, which is litter, from a checkpoint that lost
-its manifest, which is damage.
+A folder cannot be renamed here, so a step's files are written in place. While they are incomplete,
+a marker stands beside them. That tells an interrupted upload, which is litter, from a checkpoint
+that lost its manifest, which is damage.
 """
 
 import contextlib
 import errno
-import logging
 import math
 import os
-import time
-from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cached_property
+import posixpath
+import threading
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
-from surefoot.errors import SurefootError, need
-from surefoot.folder.document import Invalid
+from surefoot.errors import SurefootError
+from surefoot.folder import transfer
+from surefoot.folder.document import Invalid, checksum
 from surefoot.folder.layout import (
     CHECKPOINTS,
     MANIFEST,
@@ -26,38 +26,35 @@ from surefoot.folder.layout import (
     step_name,
     step_path,
 )
+from surefoot.folder.spool import Spool
 from surefoot.folder.store import MISSING, Content, Source, Store
 
 T = TypeVar("T")
-log = logging.getLogger("surefoot")
 
-RETRY_SECONDS = 600.0
-BRIEF_SECONDS = 10.0
-BLOCK_BYTES = 16 << 20
-_MAX_PARTS = 9000  # S3 takes 10,000
-_HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
-_part_of_whole = ContextVar("part_of_whole", default=False)
-
-
-def retry_seconds() -> float:
-    text = os.environ.get("SUREFOOT_RETRY_SECONDS", str(RETRY_SECONDS))
-    with contextlib.suppress(ValueError):
-        if float(text) >= 0:
-            return float(text)
-    raise SurefootError(f"SUREFOOT_RETRY_SECONDS is {text!r}. Set it to a number of seconds.")
+_MAX_PARTS = 9000  # most stores take 10,000
 
 
 class RemoteStore(Store):
     def __init__(self, url: str) -> None:
         self.root = url.rstrip("/")
         self._answered = False
+        self._shared: Any = None
+        self._per_thread = threading.local()
+        self._spool: Spool | None = None
+        self._write_guard: Callable[[], None] | None = None
 
-    @cached_property
+    @property
     def _fs(self) -> Any:
+        """A backend that is not asynchronous, such as sftp, has a connection for each thread."""
+        fs = self._shared or getattr(self._per_thread, "fs", None)
+        if fs is None:
+            fs = self._per_thread.fs = self._connect()
+            self._shared = fs if fs.async_impl else None
+        return fs
+
+    def _connect(self) -> Any:
         import fsspec
 
-        if self.root.startswith(("s3://", "s3a://")):
-            need("s3fs", "s3")
         try:
             # Other jobs change the folder, so a cached listing would be stale.
             return fsspec.url_to_fs(self.root, use_listings_cache=False)[0]
@@ -67,71 +64,82 @@ class RemoteStore(Store):
                 "package is installed."
             ) from error
 
+    @cached_property
+    def _renames(self) -> bool:
+        """Whether this is a file system, where a write can be seen half done and a rename not."""
+        from fsspec import AbstractFileSystem
+
+        return not self._fs.async_impl and type(self._fs).mv is not AbstractFileSystem.mv
+
     def _key(self, name: str) -> str:
         return str(self._fs._strip_protocol(self.path(name)))
 
     def retry_whole(self, action: Callable[[], T]) -> T:
-        def attempt() -> T:
-            before = _part_of_whole.set(True)
-            try:
-                return action()
-            finally:
-                _part_of_whole.reset(before)
+        return self._try(lambda: transfer.as_whole(action), writing=True)
 
-        return self._try(attempt, writing=True)
+    def guard_writes(self, check: Callable[[], None] | None) -> None:
+        self._write_guard = check
 
     def _try(self, action: Callable[[], T], *, writing: bool = False) -> T:
-        """Repeat an action, which must be safe to repeat, until it works or time is up."""
-        if _part_of_whole.get():
-            return action()
-        patience = retry_seconds()
-        # A store that has never answered is more likely mistyped than down.
-        if self.hurried or not (self._answered or writing):
-            patience = min(patience, BRIEF_SECONDS)
-        began = time.monotonic()
-        pause = 0.1
-        while True:
-            try:
-                result = action()
-            except MISSING:
-                self._answered = True
-                raise
-            except (PermissionError, SurefootError, Invalid):
-                raise
-            except Exception as error:  # each backend has its own, few of them OSError
-                cause = f"{type(error).__name__}: {error}"
-                if type(error).__name__ in _HOPELESS:
-                    raise PermissionError(errno.EACCES, cause) from error
-                waited = time.monotonic() - began
-                if waited >= patience:
-                    raise OSError(errno.EIO, f"{cause} (tried for {waited:.0f} s)") from error
-                if pause == 0.1:
-                    log.warning("%s failed (%s). Trying for %g s.", self.root, cause, patience)
-                time.sleep(min(pause, patience - waited))
-                pause = min(2 * pause, 10.0)
-            else:
-                self._answered = True
-                return result
+        def briefly() -> bool:
+            # A store that has never answered is more likely mistyped than down.
+            return self.hurried or not (self._answered or writing)
+
+        guard = self._write_guard if writing else None
+        try:
+            result = transfer.retry(action, self.root, briefly=briefly, before_each=guard)
+        except MISSING:
+            self._answered = True
+            raise
+        self._answered = True
+        return result
+
+    # Reading
 
     def open(self, name: str) -> Source:
         key = self._key(name)
         found = self._try(lambda: self._fs.info(key))
         if found["type"] != "file":
             raise FileNotFoundError(self.path(name))
-        return _ObjectSource(
-            lambda start, end: self._try(lambda: self._fs.cat_file(key, start=start, end=end)),
-            found["size"],
-        )
+        return _ObjectSource(found["size"], partial(self._get, key))
+
+    def read_range(self, name: str, offset: int, out: memoryview) -> None:
+        out[:] = self._get(self._key(name), offset, offset + len(out))
+
+    def _get(self, key: str, start: int, stop: int) -> bytes:
+        # Not `fs.open`: s3fs's own file fails once a live run has replaced the object.
+        data = self._try(lambda: self._fetch(key, start, stop))
+        if len(data) != stop - start:
+            raise Invalid("it ends too early")
+        return data
+
+    def _fetch(self, key: str, start: int, stop: int) -> bytes:
+        return self._fs.cat_file(key, start=start, end=stop)
+
+    def open_copy(self, name: str, size: int, identity: str) -> Source:
+        folder, file = posixpath.split(name)
+        identity = checksum(os.fsencode(f"{self.path(folder)} {identity}"))
+        if self._spool is None or self._spool.identity != identity:
+            self.drop_copies()
+            self._spool = Spool(identity)
+        return self._spool.open(file, size, lambda: self.open(name))
+
+    def drop_copies(self, name: str | None = None) -> None:
+        if self._spool and name:
+            self._spool.forget(posixpath.basename(name))
+        elif self._spool:
+            self._spool.close()
+            self._spool = None
 
     def _list(self, folder: str) -> dict[str, dict[str, Any]]:
-        prefix = self._key(folder) + "/"
+        key = self._key(folder).rstrip("/")
         try:
-            entries = self._try(lambda: self._fs.ls(prefix[:-1], detail=True))
+            entries = self._try(lambda: self._fs.ls(key, detail=True))
         except MISSING:
             return {}
-        named = {e["name"].rstrip("/")[len(prefix) :]: e for e in entries}
-        named.pop("", None)  # the folder's own placeholder
-        return named
+        # A listing may hold the folder itself, and some servers drop a doubled slash from names.
+        inside = (entry for entry in entries if _components(entry["name"]) != _components(key))
+        return {_components(entry["name"])[-1]: entry for entry in inside}
 
     def names(self, folder: str = "") -> list[str]:
         return sorted(self._list(folder))
@@ -139,20 +147,53 @@ class RemoteStore(Store):
     def sizes(self, folder: str) -> dict[str, int]:
         return {n: e["size"] for n, e in self._list(folder).items() if e["type"] == "file"}
 
+    # Writing
+
+    def add(self, name: str, content: Content, size: int) -> None:
+        self._in_folder(
+            name, lambda: self._try(lambda: self._upload(name, content, size), writing=True)
+        )
+
     def replace(self, name: str, content: Content, size: int) -> None:
+        if not self._renames:
+            return self.add(name, content, size)
+        temporary = TEMPORARY + os.urandom(6).hex()
+
+        def write() -> None:
+            self.add(temporary, content, size)
+            self._in_folder(name, lambda: self._rename(temporary, name))
+
+        self.retry_whole(write)
+
+    def _rename(self, source: str, target: str) -> None:
+        keys = self._key(source), self._key(target)
+        try:
+            self._fs.mv(*keys)
+        except OSError as error:
+            if error.errno != errno.EEXIST:
+                raise
+            self.delete_file(target)  # SMB does not rename over a file
+            self._fs.mv(*keys)
+
+    def _in_folder(self, name: str, write: Callable[[], object]) -> None:
+        """Write a file, on a backend that may have real directories."""
+        try:
+            write()
+        except FileNotFoundError:
+            folder = self._key(posixpath.dirname(name))
+            self._try(lambda: self._fs.makedirs(folder, exist_ok=True), writing=True)
+            write()
+
+    def _upload(self, name: str, content: Content, size: int) -> None:
         key = self._key(name)
-        self._try(lambda: self._upload(key, content, size), writing=True)
-
-    add = replace
-
-    def _upload(self, key: str, content: Content, size: int) -> None:
-        if size <= BLOCK_BYTES:
+        if size <= transfer.PART_BYTES:
             self._fs.pipe_file(key, b"".join(content()))
             return
-        file = self._fs.open(key, "wb", block_size=max(BLOCK_BYTES, math.ceil(size / _MAX_PARTS)))
+        each = max(transfer.PART_BYTES, math.ceil(size / _MAX_PARTS))
+        file = self._fs.open(key, "wb", block_size=each)
         try:
-            for chunk in content():
-                file.write(chunk)
+            for part in transfer.equal_parts(content(), each):
+                file.write(part)
             file.close()
         except BaseException:
             with contextlib.suppress(Exception):
@@ -162,35 +203,52 @@ class RemoteStore(Store):
                 file.closed = True
             raise
 
-    def _files(self, name: str) -> list[str]:
-        """Every object at or under a name. The backends' own walks take names for patterns."""
-        entries = self._list(name)
-        files = [] if entries else [name]
-        for child, entry in entries.items():
-            path = f"{name}/{child}"
-            files += [path] if entry["type"] == "file" else self._files(path)
-        return files
-
-    def _delete_file(self, name: str) -> None:
+    def delete_file(self, name: str) -> None:
         key = self._key(name)
         with contextlib.suppress(*MISSING):
             self._try(lambda: self._fs.rm_file(key), writing=True)
 
+    def _delete_folder(self, name: str) -> None:
+        """A real directory outlives its files."""
+        key = self._key(name)
+        with contextlib.suppress(*MISSING):
+            self._try(lambda: self._fs.isdir(key) and self._fs.rmdir(key), writing=True)
+
     def delete(self, name: str) -> None:
-        for file in self._files(name):
-            self._delete_file(file)
+        entries = self._list(name)
+        files = [f"{name}/{child}" for child, entry in entries.items() if entry["type"] == "file"]
+        list(transfer.in_parallel(self.delete_file, files))
+        for child, entry in entries.items():
+            if entry["type"] != "file":
+                self.delete(f"{name}/{child}")
+        self._delete_folder(name)
+        if not entries:
+            self.delete_file(name)
 
     def share(self, source: str, target: str) -> None:
         keys = self._key(source), self._key(target)
-        self._try(lambda: self._fs.cp_file(*keys), writing=True)
+        try:
+            self._in_folder(
+                target, lambda: self._try(lambda: self._fs.cp_file(*keys), writing=True)
+            )
+        except NotImplementedError:
+            with self.open(source) as opened:
+                self.add(target, opened.chunks, opened.size)
 
     def _copy(self, source: str, target: str) -> None:
-        for file in self._files(source):
-            self.share(file, target + file[len(source) :])
+        """Copy a file or a tree. The backends' own walks take names for patterns."""
+        entries = self._list(source)
+        for child, entry in entries.items():
+            copy = self.share if entry["type"] == "file" else self._copy
+            copy(f"{source}/{child}", f"{target}/{child}")
+        if not entries and self._try(lambda: self._fs.isfile(self._key(source))):
+            self.share(source, target)
 
     def move(self, source: str, target: str) -> None:
         self._copy(source, target)
         self.delete(source)
+
+    # Checkpoints
 
     def _listed_steps(self) -> tuple[set[int], set[int]]:
         """The steps that have files, and those that have a marker."""
@@ -207,12 +265,13 @@ class RemoteStore(Store):
         return sorted(s for s in present if s not in marked or self._committed(s))
 
     def begin(self, step: int, token: str) -> str:
+        self.drop_copies()
         self.put(_marker(step), b"")
         return step_path(step)
 
     def commit(self, step: int, staging: str, manifest: bytes) -> None:
         self.put(f"{staging}/{MANIFEST}", manifest)
-        self._delete_file(_marker(step))
+        self.delete_file(_marker(step))
 
     def abort(self, step: int, staging: str) -> None:
         """Leave the files to the next sweep: the store is probably down, and they are marked."""
@@ -221,26 +280,22 @@ class RemoteStore(Store):
         if to is not None:
             self._copy(step_path(step), to)
         self.put(_marker(step), b"")
-        self._delete_file(f"{step_path(step)}/{MANIFEST}")
+        self.delete_file(f"{step_path(step)}/{MANIFEST}")
         self.delete(step_path(step))
-        self._delete_file(_marker(step))
+        self.delete_file(_marker(step))
 
     def sweep(self) -> None:
         for step in self._listed_steps()[1]:
             if not self._committed(step):
                 self.delete(step_path(step))
-            self._delete_file(_marker(step))
-        self._abort_uploads()
+            self.delete_file(_marker(step))
+        for name in self.names() if self._renames else ():
+            if name.startswith(TEMPORARY):
+                self.delete_file(name)
 
-    def _abort_uploads(self) -> None:
-        """S3 keeps, and bills for, the parts of an upload whose job was killed."""
-        if not hasattr(self._fs, "abort_mpu"):
-            return
-        bucket, _, prefix = self._key(CHECKPOINTS).partition("/")
-        with contextlib.suppress(Exception):  # it takes permissions that a job may well lack
-            found = self._fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix + "/")
-            for upload in found.get("Uploads", []):
-                self._fs.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+def _components(key: str) -> list[str]:
+    return [each for each in key.split("/") if each]
 
 
 def _marker(step: int) -> str:
@@ -248,26 +303,26 @@ def _marker(step: int) -> str:
 
 
 class _ObjectSource(Source):
-    """Fetches whole blocks, so that many small tensors cost one request."""
+    """Fetches exactly the bytes that are asked for, a large range in parallel parts."""
 
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self.size = size
-        self._fetch = fetch
-        self._start = 0
-        self._block = memoryview(b"")
+    def __init__(self, size: int, get: Callable[[int, int], bytes]) -> None:
+        self.size, self._get = size, get
 
     def read_into(self, offset: int, out: memoryview) -> None:
-        while len(out):
-            if not self._start <= offset < self._start + len(self._block):
-                start = offset - offset % BLOCK_BYTES
-                end = min(start + BLOCK_BYTES, self.size)
-                block = self._fetch(start, end) if offset < end else b""
-                if start + len(block) <= offset:
-                    raise Invalid("it ends too early")
-                self._start, self._block = start, memoryview(block)
-            part = self._block[offset - self._start :][: len(out)]
-            out[: len(part)] = part
-            out, offset = out[len(part) :], offset + len(part)
+        done = 0
+        for part in self._parts(offset, offset + len(out)):
+            out[done : done + len(part)] = part
+            done += len(part)
+
+    def chunks(self) -> Iterator[bytes]:
+        return self._parts(0, self.size)
+
+    def _parts(self, start: int, stop: int) -> Iterator[bytes]:
+        def get(offset: int) -> bytes:
+            return self._get(offset, min(offset + transfer.PART_BYTES, stop))
+
+        offsets = range(start, stop, transfer.PART_BYTES)
+        return transfer.in_parallel(get, offsets) if len(offsets) > 1 else map(get, offsets)
 
     def close(self) -> None:
-        self._block = memoryview(b"")
+        """No request stays open between reads."""

@@ -1,17 +1,24 @@
 """Where a run stands, read quickly and without disturbing it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 from surefoot.errors import Damage
+from surefoot.folder import clock, crashes
+from surefoot.folder.amendments import Amendments
 from surefoot.folder.document import Invalid
 from surefoot.folder.fingerprint import fingerprint
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.layout import step_path
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.reader import reading
+from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import Location, read_stages, stage_location, started
 from surefoot.folder.store import explained
+
+_ROUTINE = ("checkpoint", "timing", "skip")
 
 
 def status(folder: Location) -> dict[str, Any]:
@@ -64,6 +71,11 @@ def _blank(folder: RunFolder) -> dict[str, Any]:
         "aside": [],
         "config": None,
         "extra": None,
+        "amendments": [],
+        "check": None,
+        "failed_checks": [],
+        "clock": clock.account([], 0, 0),
+        "crash": None,
     }
 
 
@@ -71,11 +83,15 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
     # Asked first: a run that finishes meanwhile must not look stopped and unfinished.
     live = folder.is_live()
     result = _blank(folder) | _checkpoints(folder)
-    try:
-        info = folder.read_info() or {}
-    except Damage as damage:
-        info = {}
-        result["damaged"].append({"step": None, "file": damage.file, "problem": str(damage)})
+    content = None
+    with _noting_damage(result["damaged"]):
+        content = folder.read_info()
+    with _noting_damage(result["damaged"]):
+        result["amendments"] = Amendments.read(folder).as_json()
+    info, check = RunInfo.of(content), (content or {}).get("check")
+    everything = list(folder.events.read())
+    events = [event for event in everything if event.get("event") not in _ROUTINE]
+    checks = [event for event in events if event.get("event") == "check"]
     newest = folder.metrics.tail()
     logged_step = newest.pop("step", 0)
     # Lines of the checkpoint's own step count too: those logged after the loop come after it.
@@ -85,11 +101,25 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "state": _state(result["finished"], live),
         "live": live,
         "logged_step": logged_step,
-        "target": _mapping(info.get("target")),
+        "target": info.target,
         "aside": [asdict(aside) for aside in folder.aside()],
-        "config": _mapping(info.get("settings")).get("config"),
-        "extra": info.get("extra"),
+        "config": (info.settings or {}).get("config"),
+        "extra": info.extra,
+        "check": check if isinstance(check, dict) else checks[-1] if checks else None,
+        "failed_checks": [event for event in checks if event.get("same") is False],
+        "clock": clock.account(
+            everything, max(logged_step, result["step"]), clock.last_logged(folder)
+        ),
+        "crash": crashes.last(folder, events),
     }
+
+
+@contextmanager
+def _noting_damage(damaged: list[dict[str, Any]]) -> Iterator[None]:
+    try:
+        yield
+    except Damage as damage:
+        damaged.append({"step": None, "file": damage.file, "problem": str(damage)})
 
 
 def _checkpoints(folder: RunFolder) -> dict[str, Any]:
@@ -114,24 +144,21 @@ def _checkpoints(folder: RunFolder) -> dict[str, Any]:
 
 
 def _summary(folder: RunFolder, manifest: Manifest, sizes: dict[str, int]) -> dict[str, Any]:
-    for file, record in manifest.files.items():
+    for file, stored in manifest.files.items():
         with reading(folder.store, f"{step_path(manifest.step)}/{file}"):
             if file not in sizes:
                 raise FileNotFoundError(file)
-            if sizes[file] != record.size:
-                raise Invalid(f"it has {sizes[file]:,} bytes, not {record.size:,}")
+            if sizes[file] != stored.size:
+                raise Invalid(f"it has {sizes[file]:,} bytes, not {stored.size:,}")
+    record = manifest.record
     return {
         "step": manifest.step,
-        "finished": manifest.run.get("finished") is True,
+        "finished": record.finished,
         "fingerprint": fingerprint(folder, manifest),
-        "metrics": dict(_mapping(manifest.run.get("metrics"))),
-        "best": manifest.run.get("best"),
+        "metrics": dict(record.metrics),
+        "best": record.best and record.best.as_json(),
     }
 
 
 def _state(finished: bool, live: bool) -> str:
     return "live" if live else "finished" if finished else "stopped"
-
-
-def _mapping(value: Any) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

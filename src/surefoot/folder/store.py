@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -56,6 +55,7 @@ class Store(ABC):
 
     root: str
     local_path: Path | None = None
+    conditional = False  # whether `put_if` passes its condition on
     hurried = False  # whether to give up soon on a store that does not answer
 
     def path(self, name: str) -> str:
@@ -64,9 +64,24 @@ class Store(ABC):
     def read(self, name: str) -> bytes:
         """A whole JSON file."""
         with self.open(name) as source:
-            if source.size > MAX_BYTES:
-                raise Invalid(f"it has {source.size:,} bytes, which is absurdly many")
+            require_modest(source.size)
             return source.read(0, source.size)
+
+    def read_version(self, name: str) -> tuple[bytes, str | None]:
+        """A whole JSON file, and its version for `put_if` where the store has versions."""
+        return self.read(name), None
+
+    def put_if(self, name: str, data: bytes, version: str | None) -> bool:
+        """Write a file unless it has changed since that version, or exists though none is given.
+
+        A store with no conditional write always writes.
+        """
+        self.put(name, data)
+        return True
+
+    def read_range(self, name: str, offset: int, out: memoryview) -> None:
+        with self.open(name) as source:
+            source.read_into(offset, out)
 
     def put(self, name: str, data: bytes) -> None:
         self.replace(name, lambda: [data], len(data))
@@ -75,9 +90,25 @@ class Store(ABC):
         """Run a write with the reads that justify it. A store that retries repeats them all."""
         return action()
 
+    def guard_writes(self, check: Callable[[], None] | None) -> None:  # noqa: B027
+        """Have a store that retries call `check` before each try of a write or a deletion."""
+
     def repair(self, step: int, file: str, content: Content, size: int) -> None:
         """Replace a file of a committed step, and of every step that shares its storage."""
         self.replace(f"{step_path(step)}/{file}", content, size)
+
+    def delete_file(self, name: str) -> None:
+        self.delete(name)
+
+    def open_copy(self, name: str, size: int, identity: str) -> Source:
+        """Open a checkpoint's file for many reads. A remote store downloads it once.
+
+        `identity` is a checksum of the checkpoint's content. Copies are kept for one at a time.
+        """
+        return self.open(name)
+
+    def drop_copies(self, name: str | None = None) -> None:  # noqa: B027
+        """Give up the copy of one file, or all copies."""
 
     @abstractmethod
     def open(self, name: str) -> Source: ...
@@ -132,6 +163,11 @@ class Store(ABC):
         """Clear what killed jobs left. Only the holder of the lock may call this."""
 
 
+def require_modest(size: int) -> None:
+    if size > MAX_BYTES:
+        raise Invalid(f"it has {size:,} bytes, which is absurdly many")
+
+
 @contextlib.contextmanager
 def explained(action: str, where: str) -> Iterator[None]:
     """Turn an OSError into a StorageError that says what failed and what to do."""
@@ -153,14 +189,3 @@ def failure(action: str, where: str, error: OSError) -> StorageError:
         f"Could not {action} {where}: {cause}. {fix}, then run the same command again. "
         "Checkpoints saved earlier are not affected."
     )
-
-
-def open_store(location: str) -> Store:
-    if "://" in location and not location.startswith("file://"):
-        from surefoot.folder.remote import RemoteStore
-
-        return RemoteStore(location)
-    from surefoot.folder.local import LocalStore
-
-    # Absolute, because the program may change its working directory while it trains.
-    return LocalStore(os.path.abspath(os.path.expanduser(location.removeprefix("file://"))))

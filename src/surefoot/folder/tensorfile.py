@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import xxhash
@@ -17,12 +17,20 @@ MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 
 @dataclass(frozen=True)
 class Blob:
-    """The contiguous bytes of one piece of a tensor."""
+    """The contiguous bytes of one piece of a tensor.
+
+    If `data` is a function, it is called when the blob's turn comes, and again for a retry. What
+    it returned must stay unchanged for as long as the writer refers to it.
+    """
 
     key: str
     dtype: str
     shape: tuple[int, ...]
-    data: memoryview
+    data: memoryview | Callable[[], memoryview]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_SIZES[self.dtype]
 
 
 class TensorFile:
@@ -34,15 +42,13 @@ class TensorFile:
         entries = {}
         offset = 0
         for blob in self._blobs:
-            size = math.prod(blob.shape) * ITEM_SIZES[blob.dtype]
-            assert size == blob.data.nbytes, f"{blob.key} has {blob.data.nbytes} bytes, not {size}"
             assert blob.key not in entries, f"{blob.key} is given twice"
             entries[blob.key] = {
                 "dtype": blob.dtype,
                 "shape": blob.shape,
-                "data_offsets": (offset, offset + size),
+                "data_offsets": (offset, offset + blob.size),
             }
-            offset += size
+            offset += blob.size
         text = json.dumps(entries, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self._header = len(text).to_bytes(8, "little") + text
@@ -53,12 +59,17 @@ class TensorFile:
         """Each chunk is hashed just before it is written, while the disk works on the last."""
         yield self._header
         for blob in self._blobs:
-            digest = xxhash.xxh3_128()
-            for start in range(0, blob.data.nbytes, CHUNK_BYTES):
-                chunk = blob.data.cast("B")[start : start + CHUNK_BYTES]
-                digest.update(chunk)
-                yield chunk
-            self.checksums[blob.key] = digest.hexdigest()
+            yield from self._hashed(blob)
+
+    def _hashed(self, blob: Blob) -> Iterator[Bytes]:
+        data = blob.data() if callable(blob.data) else blob.data
+        assert data.nbytes == blob.size, f"{blob.key} has {data.nbytes} bytes, not {blob.size}"
+        digest = xxhash.xxh3_128()
+        for start in range(0, data.nbytes, CHUNK_BYTES):
+            chunk = data.cast("B")[start : start + CHUNK_BYTES]
+            digest.update(chunk)
+            yield chunk
+        self.checksums[blob.key] = digest.hexdigest()
 
 
 def read_index(source: Source, record: FileRecord) -> dict[str, tuple[int, int]]:

@@ -68,4 +68,5 @@ def _verify_step(folder: RunFolder, step: int) -> tuple[int, list[Damage]]:
             folder.verify(manifest, [file])
         except Damage as damage:
             damages.append(damage)
+        folder.store.drop_copies()  # so that one file at a time takes room on this machine
     return sum(record.size for record in manifest.files.values()), damages

@@ -2,5 +2,6 @@
 
 from surefoot.group.group import Group
 from surefoot.group.join import has_process_group, join, launched_size, lost_a_process
+from surefoot.group.topology import Topology
 
-__all__ = ["Group", "has_process_group", "join", "launched_size", "lost_a_process"]
+__all__ = ["Group", "Topology", "has_process_group", "join", "launched_size", "lost_a_process"]

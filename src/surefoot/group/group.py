@@ -10,11 +10,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from surefoot import _torch
 from surefoot.errors import SurefootError, TrainingError
-from surefoot.group.board import Board
 from surefoot.group.watch import SAVE_PATIENCE, VERDICT_SECONDS, Watch, backend_timeout
 
 T = TypeVar("T")
+
+_MOST_ELEMENTS = 1 << 28  # in one collective, so that each is short beside the timeout
 
 # gloo raises plain RuntimeErrors, which only their text tells from the user's own.
 _TRANSPORT = re.compile(
@@ -40,6 +42,13 @@ class Group:
         """The first process's value."""
         return value
 
+    def broadcast_into(self, tensor: torch.Tensor) -> None:
+        """Give a contiguous CPU tensor the first process's values."""
+
+    def collect(self, value: T) -> list[T]:
+        """Every process's value, by rank, on the first process. The others get an empty list."""
+        return [value]
+
     def sum(self, values: Sequence[float]) -> list[float]:
         """Sums over the processes, in double precision and in rank order."""
         return list(values)
@@ -48,11 +57,18 @@ class Group:
         return list(values)
 
     def any(self, flag: bool) -> bool:
-        return flag
+        return bool(self.max([flag])[0])
 
     def side_channel(self) -> "Group":
         """The same processes on connections of their own, for use by another thread."""
         return self
+
+    def split(self, parts: list[list[int]]) -> "Group":
+        """Of these lists of ranks, all of one length, the group that this process is in."""
+        return self
+
+    def watch(self, handle: Any) -> None:
+        """Have a process that hangs in one of torch's own process groups named too."""
 
     def wait_at_most(self, seconds: float | None) -> float:
         """Shorten the wait for a hung process, or restore it with None.
@@ -60,6 +76,10 @@ class Group:
         Returns how much longer it may take to name that process and end the job.
         """
         return 0.0
+
+    def new_stragglers(self) -> Iterator[tuple[int, float]]:
+        """On the first process: each slow rank once, with the share of time that it is awaited."""
+        return iter(())
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
@@ -88,34 +108,42 @@ class Group:
 class ProcessGroup(Group):
     """The processes of `torch.distributed`, talking over gloo so that no GPU has to wait."""
 
-    def __init__(self, patience: int = 1) -> None:
-        self.rank = dist.get_rank()
-        self.size = dist.get_world_size()
-        self._handle = dist.new_group(backend="gloo", timeout=backend_timeout(patience))
+    def __init__(
+        self, patience: int = 1, watch: Watch | None = None, parts: list[list[int]] | None = None
+    ) -> None:
+        self._handle, _ = dist.new_subgroups_by_enumeration(
+            parts or [list(range(dist.get_world_size()))], backend_timeout(patience), "gloo"
+        )
+        self.rank = dist.get_rank(self._handle)
+        self.size = dist.get_world_size(self._handle)
         self._side: ProcessGroup | None = None
-        self._watch: Watch | None = None
-        self._board: Board | None = None
+        self._watch = watch
+        if watch is not None:
+            watch.add(self._handle, patience)
         self._room = 256
 
     def start_watch(self) -> None:
         prefix = f"surefoot/watch/{self.broadcast(os.urandom(8).hex())}"
-        store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(prefix, _torch.default_store())
         watch = Watch(store, self.rank, self.size)
         watch.add(dist.group.WORLD)
         watch.add(self._handle)
-        # Once this returns, everyone has posted a first heartbeat.
-        self._board = Board.open(self.rank, self.size, self.gather)
-        if self._board is not None:
-            watch.add(self._board)
+        self.gather(None)  # Once this returns, everyone has posted a first heartbeat.
         watch.start()
         self._watch = watch
+
+    def split(self, parts: list[list[int]]) -> Group:
+        if len(parts) == self.size:
+            return Group()
+        return self if len(parts) == 1 else ProcessGroup(watch=self._watch, parts=parts)
+
+    def watch(self, handle: Any) -> None:
+        if self._watch is not None:
+            self._watch.add(handle)
 
     def leave(self) -> None:
         if self._watch is not None:
             self._watch.stop()
-        if self._board is not None:
-            self._board.close()
-            self._board = None
 
     @property
     def broken(self) -> bool:
@@ -125,6 +153,9 @@ class ProcessGroup(Group):
         if self._watch is not None:
             self._watch.seconds = min(seconds or float("inf"), self._watch.default_seconds)
         return VERDICT_SECONDS
+
+    def new_stragglers(self) -> Iterator[tuple[int, float]]:
+        return iter(()) if self._watch is None else self._watch.new_stragglers()
 
     @contextmanager
     def naming_failures(self) -> Iterator[None]:
@@ -162,8 +193,19 @@ class ProcessGroup(Group):
     def broadcast(self, value: T) -> T:
         box = [value]
         with self.naming_failures():
-            dist.broadcast_object_list(box, src=0, group=self._handle)
+            dist.broadcast_object_list(box, group_src=0, group=self._handle)
         return box[0]
+
+    def broadcast_into(self, tensor: torch.Tensor) -> None:
+        with self.naming_failures():
+            for piece in tensor.view(-1).split(_MOST_ELEMENTS):
+                dist.broadcast(piece, src=0, group=self._handle)
+
+    def collect(self, value: T) -> list[T]:
+        values: Any = [None] * self.size if self.rank == 0 else None
+        with self.naming_failures():
+            dist.gather_object(value, values, dst=0, group=self._handle)
+        return values or []
 
     def _rows(self, mine: torch.Tensor) -> list[torch.Tensor]:
         rows = [torch.empty_like(mine) for _ in range(self.size)]
@@ -180,23 +222,6 @@ class ProcessGroup(Group):
     def max(self, values: Sequence[float]) -> list[float]:
         return self._table(values).amax(0).tolist()
 
-    def any(self, flag: bool) -> bool:
-        if self._board is not None:
-            self._board.post(flag)
-            if (answer := self._board.read()) is not None:
-                return answer
-            with self.naming_failures():
-                return self._board.wait()
-        # `Run` asks at every step, and this takes half the time of gathering the flags.
-        found = torch.full((1,), bool(flag), dtype=torch.uint8, device="cpu")
-        with self.naming_failures():
-            dist.all_reduce(found, dist.ReduceOp.MAX, group=self._handle)
-        return bool(found.item())
-
     def side_channel(self) -> Group:
-        if self._side is None:
-            self._side = ProcessGroup(SAVE_PATIENCE)
-            self._side._watch = self._watch
-            if self._watch is not None:
-                self._watch.add(self._side._handle, SAVE_PATIENCE)
+        self._side = self._side or ProcessGroup(SAVE_PATIENCE, self._watch)
         return self._side

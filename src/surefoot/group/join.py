@@ -14,6 +14,7 @@ from surefoot.group.group import Group, ProcessGroup
 from surefoot.group.launchers import refuse_bare_slurm_tasks
 from surefoot.group.store import open_store, shares_agent_store
 from surefoot.group.watch import backend_timeout
+from surefoot.supervision import supervisor
 
 log = logging.getLogger("surefoot")
 
@@ -76,7 +77,7 @@ def _adopt() -> None:
     if not (torch.cuda.is_initialized() and torch.cuda.current_device()):
         _choose_gpu()
     restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0"))
-    if restarts and shares_agent_store() and dist.get_rank() == 0:
+    if restarts and shares_agent_store() and supervisor() is None and dist.get_rank() == 0:
         log.warning(
             "After a restart, this script's init_process_group may read the dead processes' "
             "addresses and fail. Start torchrun with --rdzv-backend c10d and "

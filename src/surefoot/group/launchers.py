@@ -13,8 +13,7 @@ def refuse_bare_slurm_tasks() -> None:
     tasks = env.get("SLURM_STEP_NUM_TASKS", fallback)
     if "SLURM_PROCID" in env and tasks != "1" and env.get("WORLD_SIZE") != "1":
         raise SurefootError(
-            f"Slurm started {tasks} tasks, but not through torchrun, so each would train alone. "
-            "Start one task a node, and let it run torchrun: srun --ntasks-per-node=1 torchrun "
-            "--nnodes N --nproc-per-node GPUS ... If each task is a run of its own, in a folder "
-            "of its own, set WORLD_SIZE=1."
+            f"Slurm started {tasks} tasks, but not through a launcher such as torchrun, so each "
+            "would train alone. Start them as `srun surefoot run SCRIPT`. If each task is a run "
+            "of its own, in a folder of its own, set WORLD_SIZE=1."
         )

@@ -12,11 +12,14 @@ import math
 import os
 import threading
 import time
+from collections import deque
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+from surefoot import _torch
 from surefoot.errors import SurefootError
-from surefoot.group.board import Board
+from surefoot.group.stragglers import Stragglers
 
 DEFAULT_SECONDS = 600.0
 SAVE_PATIENCE = 6
@@ -26,6 +29,7 @@ VERDICT_SECONDS = 8.0
 """How long after the timeout the job has ended, at most."""
 
 _BEAT_SECONDS = 0.25
+_BEATS_A_SURVEY = 4
 _ROLL_CALL_SECONDS = 2.0
 _STORE_SECONDS = 2.0
 _STORE_LOST = "Rank 0, or the torchrun on its node, is gone or does not answer."
@@ -52,6 +56,10 @@ class Watch:
         """One item for each block of surefoot's under way. The user's own waits are not timed."""
         self._store, self._rank, self._size = store, rank, size
         self._channels: list[tuple[Any, int]] = []
+        self._stragglers: deque[tuple[int, float]] = deque()
+        self._surveying = False
+        self._survey = Stragglers()
+        self._samples: deque[tuple[int, int]] = deque(maxlen=3 * _BEATS_A_SURVEY)
         self._beats = 0
         self._told = self._host_left = False
         self._stop = threading.Event()
@@ -63,7 +71,7 @@ class Watch:
         self._post()
 
     def add(self, handle: Any, patience: int = 1) -> None:
-        """Watch a process group, or a board. Every process adds the same ones in the same order."""
+        """Watch a process group. Every process adds the same ones in the same order."""
         self._channels.append((handle, patience))
 
     def start(self) -> None:
@@ -98,18 +106,38 @@ class Watch:
                 self._publish(found or (now and _behind(now, self._counts(), "a collective")))
         return self.verdict
 
+    def new_stragglers(self) -> Iterator[tuple[int, float]]:
+        """The first call begins the survey. Before its loop, a rank may have work of its own."""
+        self._surveying = True
+        while self._stragglers:
+            yield self._stragglers.popleft()
+
     # The heartbeat
 
     def _counts(self) -> list[int]:
-        return [_entered(handle) for handle, _ in self._channels]
+        return [_torch.collectives_entered(handle) for handle, _ in self._channels]
 
     def _post(self, *, left: bool = False) -> None:
         self._beats += 1
-        self._store.set(str(self._rank), json.dumps([self._beats, left, self._counts()]))
+        self._store.set(
+            str(self._rank), json.dumps([self._beats, left, self._counts(), list(self._samples)])
+        )
+
+    def _sample(self) -> None:
+        counts = zip(self._counts(), self._channels, strict=False)
+        if self._surveying:  # not on the side channel, where nobody but the saving thread waits
+            entered = sum(count for count, (_, patience) in counts if patience == 1)
+            self._samples.append((round(time.time() / _BEAT_SECONDS), entered))
+        if self._rank == 0 and self._surveying and self._beats % _BEATS_A_SURVEY == 0:
+            rows = self._store.multi_get([str(rank) for rank in range(self._size)])
+            if found := self._survey.add([dict(json.loads(row)[3]) for row in rows]):
+                self._stragglers.append(found)
 
     def _beat(self) -> None:
         with contextlib.suppress(RuntimeError):  # the store has gone, which the judge will find
-            while not self._stop.wait(_BEAT_SECONDS):
+            # On the ticks of the clock, so that all processes sample at the same moments.
+            while not self._stop.wait(_BEAT_SECONDS - time.time() % _BEAT_SECONDS):
+                self._sample()
                 self._post()
                 if self._store.check(["verdict"]):
                     verdict = self._store.get("verdict").decode()
@@ -198,20 +226,10 @@ class Watch:
         return results[0] if results else None
 
 
-def _entered(handle: Any) -> int:
-    if isinstance(handle, Board):
-        return handle.calls
-    try:
-        backends = (handle._get_backend(device) for device in handle._device_types)
-        return sum(backend._get_sequence_number_for_group() for backend in backends)
-    except (AttributeError, RuntimeError):  # a backend that does not count
-        return 0
-
-
 def _gone(before: list[Any], now: list[Any], me: int, *, even_if_left: bool = True) -> str | None:
     ranks = [
         rank
-        for rank, ((old, _, _), (beats, left, _)) in enumerate(zip(before, now, strict=True))
+        for rank, ((old, *_), (beats, left, *_)) in enumerate(zip(before, now, strict=True))
         if rank != me and beats == old and (even_if_left or not left)
     ]
     return f"{_named(ranks)} has died, exited or frozen." if ranks else None
@@ -220,7 +238,7 @@ def _gone(before: list[Any], now: list[Any], me: int, *, even_if_left: bool = Tr
 def _behind(table: list[Any], counts: list[int], how_long: str) -> str | None:
     ranks = [
         rank
-        for rank, (_, _, theirs) in enumerate(table)
+        for rank, (_, _, theirs, _) in enumerate(table)
         if any(count < mine for count, mine in zip(theirs, counts, strict=False))
     ]
     return f"{_named(ranks)} has kept the others waiting for {how_long}." if ranks else None

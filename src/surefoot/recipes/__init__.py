@@ -6,6 +6,10 @@ A recipe is a folder of three modules, each loaded only when it is needed:
 - `train.py` has `train(job: Job[Settings]) -> Outcome`.
 - `predict.py` has `predict(folder: str, data: Path) -> Iterator[dict]`. If it also has a
   `Section` named `Options`, `predict` gets the command's `key=value` words as a third argument.
+
+One that can fine-tune a transformers model also has `export.py`, with `publish(folder, weights)`.
+That returns the model in the form that `pipeline()` opens, and its tokenizer or processor.
+With LoRA it has `plain(folder, weights)` too, which returns the model with its updates merged.
 """
 
 from importlib import import_module
@@ -23,7 +27,7 @@ RECIPES = {
 
 
 def load(recipe: str, part: str) -> ModuleType:
-    """A recipe's `settings`, `train` or `predict` module."""
+    """A recipe's `settings`, `train`, `predict` or `export` module."""
     if recipe not in RECIPES:
         raise SurefootError(f"There is no recipe {recipe!r}. {nearest(recipe, RECIPES)}")
     return import_module(f"{__name__}.{recipe.replace('-', '_')}.{part}")

@@ -26,11 +26,14 @@ import xxhash
 from surefoot.errors import SurefootError
 from surefoot.folder import layout, ownership
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.stages import stage_location, write_stages
+from surefoot.folder.info import stored_info
+from surefoot.folder.records import RunInfo
+from surefoot.folder.stages import stage_location, started, write_stages
 from surefoot.folder.status import status
 from surefoot.folder.store import explained
 from surefoot.recipes.files import digest
 from surefoot.recipes.settings import CommonSettings
+from surefoot.recipes.stored import stored_extra
 
 if TYPE_CHECKING:
     from surefoot.group import Group
@@ -42,7 +45,7 @@ _TRAINER_SETTINGS = (
     *("seed", "batch_size", "micro_batch_size", "eval_batch_size", "eval_every", "patience"),
     *("scheduler", "clip_norm", "clip_norm_type", "precision", "activation_checkpointing"),
     *("compile", "strategy", "elastic_bits", "device", "deterministic", "trackers", "progress"),
-    *("save_every", "keep", "keep_best", "keep_every", "watchdog"),
+    *("save_every", "keep", "keep_best", "keep_every", "watchdog", "strict"),
 )
 
 
@@ -73,6 +76,19 @@ class Job(Generic[S]):
                 + textwrap.indent(example.strip("\n"), "    ")
             )
         return self.data
+
+    @cached_property
+    def stored(self) -> dict[str, Any]:
+        """The `extra` of the run that this start goes on with. Empty if it has none to lose."""
+        return {} if self.fresh else stored_extra(self.out)
+
+    @cached_property
+    def imported(self) -> str | None:
+        """The checkpoint that the folder was imported from, if this is its first start."""
+        if self.fresh or self.stored or not started(folder := RunFolder(self.out)):
+            return None
+        origin = (stored_info(folder) or RunInfo()).origin
+        return origin.source if origin and origin.imported else None
 
     def folder(self, stage: str | None = None) -> str:
         """The run folder, or that of one stage."""
@@ -159,7 +175,7 @@ class Job(Generic[S]):
         """The limit is on the whole command, with its reading of data and its earlier stages."""
         if self.settings.max_time is None:
             return None
-        from surefoot.run.options import seconds
+        from surefoot.arguments import seconds
 
         limit = seconds("max_time", self.settings.max_time)
         return max(limit - (time.monotonic() - self.began), 1e-3)
@@ -183,7 +199,12 @@ class Job(Generic[S]):
 def trained(folder: str, kind: type[S]) -> tuple[S, dict[str, Any]]:
     """The settings that a run was trained with, and the `extra` that its recipe stored."""
     extra = status(folder)["extra"]
-    return kind.model_validate(extra["settings"]), extra
+    return kind.model_validate(kind.ADDED | extra["settings"]), extra
+
+
+def best_if_any(folder: str) -> str | None:
+    """`which`, for a Trainer. An import or a branch that has trained no further has no best."""
+    return "best" if (status(folder)["best"] or {}).get("scores") else None
 
 
 def is_first_process() -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import surefoot
+from surefoot.checkpoint.pretrained import without_code as without_code
 from surefoot.errors import SurefootError, need
 from surefoot.recipes.files import Column
 
@@ -33,10 +34,14 @@ class Pretrained:
     def __init__(
         self, name: str, *, setting: str, extra: str, load: dict[str, Any] | None = None
     ) -> None:
+        # On a GPU, transformers would otherwise fetch kernels from the hub, and run them.
+        os.environ.setdefault("USE_HUB_KERNELS", "0")
         self.transformers = need("transformers", extra)
         self.name, self.setting = locate(name), setting
         # Left unset, transformers stops to ask whether it may run a repository's code.
         self.load = {"trust_remote_code": False, **(load or {})}
+        # A model's config.json can name a kernel on the hub in either of these.
+        self.load = {"attn_implementation": None, "experts_implementation": None, **self.load}
         self.source = {key: self.load[key] for key in _SOURCE_ARGUMENTS if key in self.load}
 
     def config(self) -> Any:
@@ -154,13 +159,15 @@ def known_by(column: Column, trained_on: str | int | None) -> Column:
     return replace(column, names=(str(trained_on), column.role, *column.names))
 
 
-def start_from(model: torch.nn.Module, source: str, setting: str) -> None:
-    """Load the weights of `source` that fit, and say which did not."""
-    report = surefoot.load_matching(model, os.path.expanduser(source))
-    log.info("%s=%s: loaded %d weights.", setting, source, len(report.loaded))
-    for kind in ("missing", "unused", "mismatched"):
-        if keys := list(getattr(report, kind)):
-            log.warning("%s: %d %s: %s", setting, len(keys), kind, ", ".join(map(str, keys[:10])))
+def load_trained(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
+    """Load a run's weights. Until it takes a step, an import has them under their old keys."""
+    report = surefoot.load_matching(model, weights)
+    needed = dict(model.named_parameters())
+    if lacking := [*report.mismatched, *(key for key in report.missing if key in needed)]:
+        raise SurefootError(
+            f"The run's weights do not fit its model, at {lacking[0]}. If that is a pretrained "
+            "one, check that it has not changed."
+        )
 
 
 def strict_json(value: Any) -> str:

@@ -47,6 +47,29 @@ class Section(BaseModel):
     )
 
 
+class Lora(Section):
+    """Freeze the pretrained weights, and train low-rank updates to them."""
+
+    rank: NonNegativeInt = 0
+    """The rank of each update. 0 trains all the weights instead."""
+    alpha: PositiveFloat = 16.0
+    """The updates are scaled by alpha / rank."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Dropout on the input of each update."""
+    targets: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """The layers to update, by the ends of their names: query,value. Default: all linear ones."""
+
+    @model_validator(mode="after")
+    def _check_rank(self) -> Self:
+        changed = any(value != type(self).model_fields[name].default for name, value in self)
+        if changed and not self.rank:
+            raise ValueError("give lora.rank too, such as lora.rank=8.")
+        return self
+
+
+NO_LORA = Lora().model_dump(mode="json")
+
+
 class CommonSettings(Section):
     """Settings of the training itself, whatever is trained."""
 
@@ -54,9 +77,15 @@ class CommonSettings(Section):
         {"steps", "epochs", "micro_batch_size", "eval_batch_size", "eval_every", "workers"}
         | {"save_every", "keep", "keep_best", "keep_every", "max_time", "watchdog"}
         | {"strategy", "elastic_bits", "device", "deterministic", "activation_checkpointing"}
-        | {"compile", "trackers", "progress"}
+        | {"compile", "trackers", "progress", "strict"}
     )
     """What a resume may change. A recipe adds to it: `CommonSettings.MAY_CHANGE | {"prompt"}`."""
+
+    ADDED: ClassVar[dict[str, Any]] = {"split_column": None, "init_from": None}
+    """Settings that older runs lack, each with the JSON value that does what those runs did.
+
+    Such a run gets that value, and `config` leaves it out. A recipe adds to it, as to MAY_CHANGE.
+    """
 
     steps: PositiveInt | None = None
     """Train for this many steps in all. Replaces the default of epochs."""
@@ -64,6 +93,8 @@ class CommonSettings(Section):
     """Train for this many epochs in all. Replaces the default of steps."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the order of the data and every random draw."""
+    init_from: str | None = None
+    """Start from the matching weights of this run folder, export or checkpoint file."""
     batch_size: PositiveInt = 32
     """Samples in one step, over all processes."""
     micro_batch_size: PositiveInt | None = None
@@ -71,9 +102,9 @@ class CommonSettings(Section):
     lr: PositiveFloat = 1e-3
     """The peak learning rate."""
     optimizer: Named = Field(default={"name": "AdamW"})
-    """A torch.optim class, with arguments such as optimizer.weight_decay=0.1."""
+    """LAMB or a torch.optim class, with arguments such as optimizer.weight_decay=0.1."""
     scheduler: Named | None = None
-    """constant, linear, cosine, plateau or a torch class, with arguments: scheduler.warmup=5%."""
+    """constant, linear, cosine, wsd, noam, plateau or a torch class. Also scheduler.warmup=5%."""
     clip_norm: PositiveFloat | None = None
     """Clip the gradient to this norm."""
     clip_norm_type: Annotated[float, Field(gt=0, allow_inf_nan=True)] = 2.0
@@ -88,6 +119,8 @@ class CommonSettings(Section):
     """Stop after this many validations with no improvement."""
     skip_bad_rows: bool = False
     """Leave out input that cannot be read, instead of stopping."""
+    split_column: str | int | None = "auto"
+    """The column that marks rows as train, valid or test. none splits at random instead."""
     save_every: PositiveInt | str = "10s"
     """A number of steps, epoch, auto, or a time such as 10min."""
     keep: PositiveInt = 3
@@ -108,6 +141,8 @@ class CommonSettings(Section):
     """auto, cpu, cuda, cuda:1 or mps. For this start only."""
     deterministic: bool = False
     """Use only deterministic GPU kernels."""
+    strict: bool = False
+    """Check a resume after a clean stop too, and fail if it is not exact."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     compile: bool = False
@@ -142,7 +177,11 @@ class CommonSettings(Section):
 
     def config(self) -> dict[str, Any]:
         """The settings that decide the result. A resume with other values is refused."""
-        config = {key: value for key, value in self.as_json().items() if key not in self.MAY_CHANGE}
+        config = {
+            key: value
+            for key, value in self.as_json().items()
+            if key not in self.MAY_CHANGE and (key, value) not in self.ADDED.items()
+        }
         if config.get("scheduler"):
             # A run is extended by giving its schedule a new total.
             config["scheduler"].pop("total", None)

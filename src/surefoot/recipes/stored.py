@@ -9,6 +9,8 @@ from pydantic import BaseModel
 
 from surefoot.errors import Damage, SurefootError
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.info import stored_info
+from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import read_stages, stage_location, started, write_stages
 from surefoot.recipes.settings import CommonSettings
 from surefoot.recipes.sources import Layer
@@ -25,7 +27,7 @@ class Stored:
 
 def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored | None:
     """The settings and the data path of the run in `out`, if it has anything to lose."""
-    extra = _extra(out)
+    extra = stored_extra(out)
     if "recipe" not in extra:
         return None
     if extra["recipe"] != recipe:
@@ -36,7 +38,7 @@ def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored
     # Leaving out what equals today's default keeps `model_fields_set` to what the user gave.
     values = {
         key: value
-        for key, value in extra["settings"].items()
+        for key, value in (kind.ADDED | extra["settings"]).items()
         if key in kind.model_fields
         and key not in _ONE_START
         and (key in extra.get("given", ()) or value != _default(kind, key))
@@ -58,7 +60,8 @@ def kept_if_refused(out: str) -> Iterator[None]:
         raise
 
 
-def _extra(out: str) -> dict[str, Any]:
+def stored_extra(out: str) -> dict[str, Any]:
+    """What the recipe stored at the last start, if the run has anything to lose."""
     folder = RunFolder(out)
     with contextlib.suppress(Damage):  # The recipe writes this file anew.
         if staged := read_stages(out):
@@ -66,20 +69,8 @@ def _extra(out: str) -> dict[str, Any]:
             return staged["extra"] if any(map(_has_trained, stages)) else {}
     if not started(folder):
         return {}
-    info = _info(folder)
-    branched = bool(info.get("origin"))
-    return (info.get("extra") or {}) if branched or _has_trained(folder) else {}
-
-
-def _info(folder: RunFolder) -> dict[str, Any]:
-    """run.json, or else its copy in the newest sound manifest."""
-    with contextlib.suppress(Damage):
-        if info := folder.read_info():
-            return info
-    for step in reversed(folder.steps()):
-        with contextlib.suppress(Damage):
-            return folder.manifest(step).run.get("info") or {}
-    return {}
+    info = stored_info(folder) or RunInfo()
+    return (info.extra or {}) if info.origin or _has_trained(folder) else {}
 
 
 def _has_trained(folder: RunFolder) -> bool:

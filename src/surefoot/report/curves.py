@@ -38,7 +38,7 @@ class Curve:
 
 def read_curves(records: Iterable[Mapping[str, Any]]) -> dict[str, Curve]:
     """A curve for each key that holds numbers, in the order that the keys first appear."""
-    # Flat arrays take 16 bytes a value; a million parsed lines would take ten times that.
+    # Bucket arrays take 16 bytes a value; a million parsed lines would take ten times that.
     columns: dict[str, array[float]] = {}
     for record in records:
         step = record["step"]

@@ -9,8 +9,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from surefoot.errors import Damage, SurefootError
+from surefoot.folder import clock
+from surefoot.folder.amendments import Amendments
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.stages import read_stages, stage_location, started
+from surefoot.folder.sweeps import runs_in
 from surefoot.report.curves import Curve, read_curves
 
 
@@ -25,6 +28,7 @@ class History:
     events: list[dict[str, Any]]
     checkpoints: list[int]
     notes: list[str]
+    last_logged: float = 0.0
 
     def of(self, *kinds: str) -> list[dict[str, Any]]:
         """The events of these kinds, oldest first."""
@@ -61,9 +65,9 @@ def amount(record: Any, field: str) -> float:
 
 
 def read_histories(locations: Sequence[str]) -> list[History]:
-    """A history for each run folder, and for each started stage of a folder of stages."""
+    """A history for each run folder, each run of a sweep, and each stage that has started."""
     folders: dict[str, tuple[RunFolder, int]] = {}
-    for location in locations:
+    for location in (run for each in locations for run in runs_in(each)):
         for folder, depth in _runs(location):
             folders[folder.store.root] = folder, depth
     names = short_names({location: depth for location, (_, depth) in folders.items()})
@@ -116,17 +120,24 @@ def _read(folder: RunFolder, name: str) -> History:
         for event in folder.events.read()
         if isinstance(event.get("event"), str) and isinstance(event.get("step"), int)
     ]
+    # Their own file has the last word: a branch has no events of them, and some get replaced.
+    with contextlib.suppress(Damage):
+        amendments = [{"event": "amend", **each} for each in Amendments.read(folder).as_json()]
+        logged = [{k: v for k, v in event.items() if k != "time"} for event in events]
+        pairs = zip(events, logged, strict=True)
+        standing = [e for e, bare in pairs if e["event"] != "amend" or bare in amendments]
+        events = [each for each in amendments if each not in logged] + standing
     steps = folder.steps()
     state = "live" if live else _how_it_ended(folder, steps, events)
-    return History(name, state, info or {}, curves, events, steps, notes)
+    return History(name, state, info or {}, curves, events, steps, notes, clock.last_logged(folder))
 
 
 def _how_it_ended(folder: RunFolder, steps: list[int], events: list[dict[str, Any]]) -> str:
     # The manifest decides: a kill can come between the last commit and its event.
     with contextlib.suppress(Damage):
-        if steps and folder.manifest(steps[-1]).run.get("finished"):
+        if steps and folder.manifest(steps[-1]).record.finished:
             return "finished"
-    endings = {"finish": "finished", "stop": "stopped"}
+    endings = {"finish": "finished", "stop": "stopped", "crash": "crashed"}
     for event in reversed(events):
         if event["event"] in ("start", "resume", "extend", *endings):
             return endings.get(event["event"], "interrupted")

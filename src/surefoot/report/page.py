@@ -40,7 +40,7 @@ def render(runs: Sequence[History]) -> bytes:
         tag("header", tag("h1", title), tag("span", made)),
         tag("section", tables.overview(runs), id="runs"),
         tag("section", charts(runs), tag("p", _BANDS, class_="aside"), id="curves"),
-        _section("time", "Where the time went", tables.time_spent(runs)),
+        _section("time", "Where the time went", tables.whole_clock(runs), tables.time_spent(runs)),
         _section("lost", "Work lost to failures", tables.lost_work(runs), tables.incidents(runs)),
         _section("settings", "Settings", tables.settings(runs)),
         tag("script", script),

@@ -63,6 +63,7 @@ MARKS = {
     "resume": Mark(">", "▶", "#6283b0"),
     "skip": Mark("x", "✕", "#e5484d"),
     "rollback": Mark("<", "◀", "#d19a00"),
+    "amend": Mark("^", "▲", "#2f9e74"),
     "damage": Mark("D", "◆", "#c2408f"),
 }
 

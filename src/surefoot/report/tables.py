@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from surefoot.errors import counted
+from surefoot.folder import clock
+from surefoot.folder.sweeps import flattened
 from surefoot.report.charts import run_label
 from surefoot.report.history import History, amount, without_passwords
 from surefoot.report.markup import Html, duration, join, number, row, table, tag
@@ -75,6 +77,20 @@ def time_spent(runs: Sequence[History]) -> Html:
     return tag("div", *bars, class_="card times")
 
 
+def whole_clock(runs: Sequence[History]) -> Html:
+    """All the time since each run began, restarts and waits included."""
+    rows = []
+    for index, run in enumerate(runs):
+        seconds = clock.account(run.events, run.step, run.last_logged)
+        total = seconds["total"]
+        parts = (
+            f"{duration(seconds[key])} ({seconds[key] / total:.0%})" if seconds[key] else _NONE
+            for key in clock.PARTS
+        )
+        rows.append(row(run_label(index, run), duration(total) if total else _NONE, *parts))
+    return table(["run", "whole clock", *clock.PARTS.values()], rows)
+
+
 def lost_work(runs: Sequence[History]) -> Html:
     """What failures cost each run. The time is an estimate, at the run's mean time for a step."""
     rows = []
@@ -120,7 +136,7 @@ def _incident(label: Html, event: dict[str, Any]) -> Html:
     details = [
         f"{key.replace('_', ' ')}: {_text(value)}"
         for key, value in event.items()
-        if key not in ("step", "event", "time") and value not in (None, [], "")
+        if key not in ("step", "event", "time", "last_logged") and value not in (None, [], "")
     ]
     what = tag("span", glyph, kind.replace("_", " "), class_="whole")
     when = tag("span", _clock(event.get("time")), class_="whole")
@@ -159,19 +175,9 @@ def settings(runs: Sequence[History]) -> Html:
 
 def _settings(info: dict[str, Any]) -> Iterator[tuple[str, str]]:
     # "extra" is left out: it holds vocabularies and the like, not choices.
-    yield from _flatten(info.get("settings"), "")
+    yield from flattened(info.get("settings"), "")
     for section in ("target", "options", "environment", "origin"):
-        yield from _flatten(info.get(section), section)
-
-
-def _flatten(value: Any, path: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        value = dict(enumerate(value))
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _flatten(item, f"{path}.{key}" if path else str(key))
-    elif value is not None:
-        yield path, json.dumps(value, sort_keys=True)
+        yield from flattened(info.get(section), section)
 
 
 def _cell(encoded: str | None) -> str:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot.checkpoint import modules
+from surefoot import _torch
+from surefoot.checkpoint import modules, summands
 from surefoot.checkpoint.state import Entry, State
-from surefoot.checkpoint.tensors import is_distributed, shard_of
+from surefoot.checkpoint.tensors import is_distributed
 from surefoot.group import Group
 
 _LONGEST_WAIT_STEPS = 64
@@ -42,8 +43,8 @@ class Gradients(Entry):
         self._kept = False
         self._lingering = True  # whether the last update's gradients outlasted its step
         self._stopping_since: float | None = None
-        self.hookable = list(filter(None, map(_hookable, self._optimizers)))
-        self._hooks = [each.register_step_post_hook(self._note) for each in self.hookable]
+        hookable = filter(None, map(_hookable, self._optimizers))
+        self._hooks = [each.register_step_post_hook(self._note) for each in hookable]
 
     def _note(self, *_: Any) -> None:
         self._stepped = True
@@ -61,7 +62,7 @@ class Gradients(Entry):
         for group in self._optimizers[0].param_groups:
             for parameter in group["params"]:
                 if (grad := parameter.grad) is not None:
-                    stamps.append((weakref.ref(grad), grad._version))
+                    stamps.append((weakref.ref(grad), _torch.version(grad)))
                     if not self._lingering:
                         # The loop will drop them all. If it does not, they are saved.
                         return stamps
@@ -81,7 +82,7 @@ class Gradients(Entry):
         return {
             name: grad
             for name, parameter in self._parameters.items()
-            if (grad := parameter.grad) is not None and (id(grad), grad._version) not in used
+            if (grad := parameter.grad) is not None and (id(grad), _torch.version(grad)) not in used
         }
 
     def hold(self, stopping: bool) -> bool:
@@ -104,7 +105,7 @@ class Gradients(Entry):
         # Processes must agree on which sharded tensors exist, so those are saved either way.
         matter = {name for name, g in pending.items() if is_distributed(g) or not _is_zero(g)}
         return {
-            "pending": {name: grad for name, grad in pending.items() if name in matter},
+            "pending": {name: summands.capture(g) for name, g in pending.items() if name in matter},
             "zero": [
                 name
                 for name, parameter in self._parameters.items()
@@ -135,6 +136,8 @@ class Gradients(Entry):
             pending = saved["pending"].get(name)
             if isinstance(pending, Tensor):  # sparse
                 parameter.grad = pending.to(parameter.device)
+            elif isinstance(pending, dict):
+                parameter.grad = summands.restore(name, parameter, pending)
             elif pending is not None or name in zero:
                 parameter.grad = torch.zeros_like(parameter)
                 if pending is not None:
@@ -149,11 +152,11 @@ class Gradients(Entry):
 
 def _hookable(optimizer: Optimizer) -> Optimizer | None:
     """A wrapper, such as Accelerate's, skips `Optimizer.__init__`. What it wraps takes hooks."""
-    if "_optimizer_step_post_hooks" in vars(optimizer):
+    if _torch.takes_hooks(optimizer):
         return optimizer
     inner = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
     return next(filter(None, map(_hookable, inner)), None)
 
 
-def _is_zero(grad: Tensor) -> bool:
-    return not grad.is_sparse and not any(part.any() for _, part in shard_of(grad).parts)
+def _is_zero(grad: Any) -> bool:
+    return not grad.is_sparse and not (grad.to_local() if is_distributed(grad) else grad).any()

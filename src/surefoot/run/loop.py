@@ -1,19 +1,23 @@
 """The generators behind the user's loop. A step is done when the loop asks for the next one."""
 
+import math
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
+from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from surefoot.checkpoint.saver import NonFinite
-from surefoot.data import Batch, Cursor, Feed, Loading, Purpose, open_feed, reseed
+from surefoot.data import Batch, Feed, Loading, Purpose, Target, open_feed, reseed
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.run.gradients import Gradients
-from surefoot.run.options import Target
-from surefoot.run.session import Asks, Session
+from surefoot.run.requests import Requests
+from surefoot.run.resume import Plan, Work, cannot_branch, cannot_extend
+from surefoot.run.scoring import ScoreWatch
+from surefoot.run.session import Session
 
 EPOCH_FORM = """
     for epoch in run.epochs(3):
@@ -27,26 +31,26 @@ class Loop:
         self.weight = 1.0
         self.awaits_batches = False  # inside `epochs`, before this epoch's `batches`
         self._session, self._gradients, self._target = session, gradients, target
-        self._begun = False
+        self.scores = ScoreWatch.sampling(session)
+        self._begun = self._bad_loss = False
         self._feed: tuple[Any, Loading, Feed] | None = None
         self._batch: Batch | None = None
-        self._open_batch: Batch | None = None  # the last of an epoch, until the outer loop goes on
+        self._step_is_open = False  # the last of an epoch is, until the outer loop goes on
 
     # The three forms
 
     def steps(self) -> Iterator[int]:
-        self._begin(self._target.steps)
+        self._begin(Work(self._target))
         return self._steps()
 
     def _steps(self) -> Iterator[int]:
         session = self._session
-        seconds = session.journal.seconds
         while not session.finished:
-            reseed(session.seed, session.step, session.group.rank, Purpose.COMPUTE)
+            session.begin_step()
             began = perf_counter()
             yield session.step
-            seconds["compute"] += perf_counter() - began
-            self._end_step(session.cursor, 0, self._poll())
+            session.log.spend("compute", perf_counter() - began)
+            self._end_step(self._agree())
 
     def batches(self, data: Any, loading: Loading) -> Iterator[Any]:
         return self._all_batches(self._open_feed(data, replace(loading, persistent=True)))
@@ -57,29 +61,29 @@ class Loop:
             with closing(self._served(feed)) as served:
                 for batch in served:
                     yield batch.micro_batches[0].data
-                    self._end_step(batch.after, batch.samples, self._poll())
+                    self._end_step(self._agree())
                     if session.finished:
                         break
 
     def epochs(self) -> Iterator[int]:
         session = self._session
-        if session.is_done(self._target):
-            self._begin(None)
+        if (plan := session.plan(Work(self._target))).finished:
+            session.begin(plan)
         while not session.finished:
-            self.awaits_batches, self._open_batch = True, None
+            self.awaits_batches, self._step_is_open = True, False
             self.epoch = session.cursor.epoch
             reseed(session.seed, self.epoch, -1, Purpose.BETWEEN)
             yield self.epoch
             if self.awaits_batches:
                 raise SurefootError(f"Each epoch must loop over run.batches once:{EPOCH_FORM}")
-            if self._open_batch is None:
+            if not self._step_is_open:
                 return  # the inner loop was left early, and leaving the block will say so
-            self._end_step(self._open_batch.after, self._open_batch.samples, self._poll())
+            self._end_step(self._agree())
 
     def epoch_batches(self, data: Any, loading: Loading) -> Iterator[Any]:
         self.awaits_batches = False
         if self._session.cursor.batch:  # the epoch's opening lines were logged before the resume
-            self._session.journal.values.clear()
+            self._session.log.drop_step()
         feed = self._open_feed(data, loading)
         # An imported run can find, once it knows its batches, that this epoch was its last.
         return iter(()) if self._session.finished else self._epoch_batches(feed)
@@ -88,12 +92,12 @@ class Loop:
         with closing(self._served(feed)) as served:
             for batch in served:
                 yield batch.micro_batches[0].data
-                asks = None if batch.last else self._poll()
-                if asks is None or asks.stop:
+                requests = None if batch.last else self._agree()
+                if requests is None or requests.stop:
                     # This step stays open, so that it takes in the code after the inner loop.
-                    self._open_batch = batch
+                    self._step_is_open = True
                     break
-                self._end_step(batch.after, batch.samples, asks)
+                self._end_step(requests)
         reseed(self._session.seed, self._session.step, -2, Purpose.BETWEEN)
 
     # What they share
@@ -101,20 +105,19 @@ class Loop:
     def _served(self, feed: Feed) -> Generator[Batch, None, None]:
         """The rest of the epoch, each batch with its step's seed in place."""
         session = self._session
-        seconds, rank, size = session.journal.seconds, session.group.rank, session.group.size
+        log, size = session.log, session.topology.batch.size
         with closing(feed.epoch(session.cursor)) as batches:
             began = perf_counter()
             for batch in batches:
                 self.epoch, self._batch = batch.epoch, batch
                 if size > 1:
                     self.weight = batch.micro_batches[0].samples * size / batch.samples
-                reseed(session.seed, session.step, rank, Purpose.COMPUTE)
-                loaded = perf_counter()
-                seconds["data"] += loaded - began
-                saving = seconds["save"]
+                session.begin_step(batch)
+                loaded, saving = perf_counter(), log.seconds["save"]
+                log.spend("data", loaded - began)
                 yield batch
                 began = perf_counter()
-                seconds["compute"] += began - loaded - (seconds["save"] - saving)
+                log.spend("compute", began - loaded - (log.seconds["save"] - saving))
 
     def _open_feed(self, data: Any, loading: Loading) -> Feed:
         session = self._session
@@ -124,11 +127,13 @@ class Loop:
             if same and replace(loading, lengths=None) == replace(old_loading, lengths=None):
                 return feed
             self.close()
-        feed = open_feed(data, loading, session.seed, session.group)
+        feed = open_feed(data, loading, session.seed, session.topology.batch)
         self._feed = data, loading, feed
-        session.use_data(feed.describe(), feed.steps_in)
-        if not self._begun:
-            self._begin(self._target.total_steps(feed, session.start.surplus_steps))
+        if self._begun:
+            session.change_data(feed.describe())
+        else:
+            work = Work(self._target, feed.describe(), feed.steps_in, seek=feed.seek)
+            self._begin(replace(work, steps_ahead=feed.steps_if_quick))
         return feed
 
     def close(self) -> None:
@@ -136,61 +141,65 @@ class Loop:
             self._feed[2].close()
             self._feed = None
 
-    def _begin(self, total_steps: int | None) -> None:
-        session = self._session
-        if session.start.was_finished and not session.is_done(self._target):
-            for path, scheduler in session.history.state.find(LRScheduler):
-                if not any(group["lr"] for group in scheduler.optimizer.param_groups):
-                    raise SurefootError(
-                        f"The run cannot be extended: {path} has brought the learning rate to 0. "
-                        f"Use `surefoot branch` to go on from step {session.step} with another "
-                        "schedule, or pass fresh=True to start over."
-                    )
+    def _begin(self, work: Work) -> None:
+        """Only now are the data and the length known, so the decision to resume is made again."""
         self._begun = True
-        session.begin(self._target, total_steps)
+        self._session.begin(self._session.plan(replace(work, objection=self._spent_schedule)))
 
-    def _poll(self) -> Asks:
+    def _spent_schedule(self, plan: Plan, entries: object) -> str | None:
+        for path, scheduler in self._session.checkpoints.state.find(LRScheduler):
+            rates, origin = (
+                [group["lr"] for group in scheduler.optimizer.param_groups],
+                plan.info.origin,
+            )
+            branches = origin and not origin.imported and origin.step == plan.step
+            under_way = getattr(scheduler, "last_epoch", 0) > 0  # a warm-up may begin at 0
+            if branches and under_way and None not in rates and max(rates) <= 0:
+                return cannot_branch(path, plan.step)
+            if plan.extends and not any(rates):
+                return cannot_extend(path, plan.step)
+        return None
+
+    def _agree(self) -> Requests:
         session = self._session
-        journal, best = session.journal, session.history.best
-        if best.goal is not None and best.offer(session.step + 1, journal.value(best.goal.key)):
-            session.save_asked = True
-        loss = journal.values.get("loss")
-        session.inspect_asked = type(loss) is float and loss - loss != 0
-        return session.poll()
+        if goal := session.options.goal:
+            session.offer_score(session.step + 1, session.log.value(goal.key))
+            self.scores.end_step(session.step + 1, session.log.pending)
+        loss = session.log.pending.get("loss")
+        if isinstance(loss, Tensor):  # on a GPU, which is not waited for: take the newest to arrive
+            loss = session.log.newest.get("loss")
+        if self._bad_loss != (type(loss) is float and not math.isfinite(loss)):
+            self._bad_loss = not self._bad_loss
+            session.request(inspect=self._bad_loss)
+        return session.agree()
 
-    def _end_step(self, cursor: Cursor, samples: int, asks: Asks) -> None:
+    def _end_step(self, requests: Requests) -> None:
         session = self._session
         try:
-            if asks.inspect:
-                session.group.each(self._inspect)
-            session.move(session.step + 1, cursor)
-            session.end_step(samples, asks, self._gradients.hold)
+            if requests.inspect:
+                session.checkpoints.check_finite(session.step + 1)
+            session.advance()
+            session.end_step(requests, self._gradients.hold)
         except NonFinite as failure:
             raise self.diverged(failure) from None
         self._gradients.end_step()
 
-    def _inspect(self) -> None:
-        """After a non-finite loss, look at the state now, and not only at the next save."""
-        session = self._session
-        for name in session.history.snapshot().non_finite(session.history.saver.exempt):
-            raise NonFinite(session.step + 1, name)
-
     def diverged(self, failure: NonFinite) -> TrainingError:
         session, batch = self._session, self._batch
         with suppress(NonFinite):
-            session.history.saver.wait()  # an earlier, sound step may be on its way to the disk
+            session.checkpoints.wait()  # an earlier, sound step may be on its way to the disk
         sound = max(session.folder.steps())
-        session.journal.flush()
-        began = session.journal.first_non_finite_loss
-        if began is None and session.inspect_asked:
+        session.log.flush()
+        began = session.log.first_non_finite_loss
+        if began is None and self._bad_loss:
             began = failure.step
         if began is None or began > failure.step:
             where = f"It began after step {sound}; no non-finite loss was logged."
         else:
             where = f"It began at step {began}, whose loss was not finite."
-        if began == failure.step and session.inspect_asked and batch and batch.indices:
+        if began == failure.step and self._bad_loss and batch and batch.indices:
             where += f" Its samples were {batch.indices[:32]}."
-        session.journal.event(failure.step, "stop", reason=str(failure))
+        session.log.event(failure.step, "stop", reason=str(failure))
         return TrainingError(
             f"{failure} {where} That state was not saved, and step {sound} is sound. Fix the "
             f"cause and run again, or use `surefoot branch {session.folder.location} "

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from datetime import timedelta
 
+from surefoot.errors import printable
+
 log = logging.getLogger("surefoot")
 
 _FIRST_LINE_SECONDS = 5.0
@@ -23,7 +25,13 @@ class _Fallback(logging.Handler):
                 self.handleError(record)
 
 
+def _without_control_codes(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
 def show_notices() -> None:
+    log.addFilter(_without_control_codes)
     if not log.handlers:
         log.addHandler(_Fallback())
     if log.level == logging.NOTSET:
@@ -37,6 +45,10 @@ class Progress:
         self._began = self._shown = time.monotonic()
         self._gap = _FIRST_LINE_SECONDS
         self._bar = _open_bar(step, total)
+        self._tokens = 0
+
+    def count_tokens(self, tokens: int) -> None:
+        self._tokens += tokens
 
     def show(
         self,
@@ -61,7 +73,12 @@ class Progress:
             fields.append(f"epoch {epoch + 1}")
         if isinstance(loss, float):
             fields.append(f"loss {loss:.4g}")
-        fields.append(f"{samples / elapsed:,.1f} samples/s" if samples else f"{speed:,.1f} steps/s")
+        if self._tokens:
+            fields.append(f"{self._tokens / elapsed:,.0f} tokens/s")
+        elif samples:
+            fields.append(f"{samples / elapsed:,.1f} samples/s")
+        else:
+            fields.append(f"{speed:,.1f} steps/s")
         if self._total and not final:
             fields.append(f"{timedelta(seconds=round(max(0, self._total - step) / speed))} left")
         shares = " ".join(f"{k} {v / elapsed:.0%}" for k, v in seconds.items() if v > elapsed / 200)

@@ -1,76 +1,80 @@
-"""Finding the newest checkpoint that is sound, before any live state is changed."""
+"""A session's part in `surefoot run`: when to copy to memory, and the clocks that span restarts."""
 
-import logging
-import re
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
-from surefoot.checkpoint import frozen
-from surefoot.checkpoint.snapshot import take
-from surefoot.checkpoint.state import State
-from surefoot.errors import Damage, StorageError, SurefootError
+from surefoot.checkpoint.manager import CheckpointManager
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.manifest import Manifest
-from surefoot.group import Group
+from surefoot.supervision import supervisor
 
-log = logging.getLogger("surefoot")
-
-
-def newest_sound(
-    folder: RunFolder, state: State, group: Group, steps: list[int]
-) -> tuple[Manifest, dict[int, Damage]]:
-    """The newest sound checkpoint among `steps`, and what is wrong with each later one."""
-    damaged: dict[int, Damage] = {}
-    for step in reversed(steps):
-        try:
-            return _verified(folder, state, group, step), damaged
-        except Damage as damage:
-            damaged[step] = damage
-    found = "".join(f"\n  {damage}" for damage in damaged.values())
-    raise StorageError(
-        f"{folder.location} has no sound checkpoint, so the run cannot resume.{found}\n"
-        "Restore the folder from a copy. To start over, choose a new folder or pass fresh=True "
-        "(--fresh), which keeps the old run beside it."
-    )
+_SHARE = 0.015
+"""Of the time, for copying. Agreeing on each copy takes some more, and 2% is the limit."""
 
 
-def _verified(folder: RunFolder, state: State, group: Group, step: int) -> Manifest:
-    manifest = group.first(lambda: folder.manifest(step))
+class CopySchedule:
+    def __init__(self) -> None:
+        self._seconds: deque[float] = deque(maxlen=3)
+        self._ended = -math.inf
 
-    def verify_share() -> None:
-        for file in manifest.files:
-            if _writer(file) % group.size != group.rank:
-                continue
-            try:
-                folder.verify(manifest, [file])
-            except Damage as damage:
-                if not file.startswith(frozen.PREFIX):
-                    raise
-                snapshot = take(state, group.rank, everything=True)
-                if not frozen.repair(folder, manifest, file, snapshot):
-                    raise
-                log.warning("%s It was written again from the model in memory.", damage)
-                folder.events.append(step, "damage", file=damage.file, repaired=True)
+    def is_due(self, now: float) -> bool:
+        # The least of a few: the first copy into each slot is slow, and so is any that the
+        # system interrupts. Neither says what the next will cost.
+        if len(self._seconds) < 3:
+            return True
+        return now >= self._ended + min(self._seconds) * (1 / _SHARE - 1)
 
-    group.each(verify_share)
-    return manifest
+    def copied(self, began: float, ended: float) -> None:
+        self._seconds.append(ended - began)
+        self._ended = ended
 
 
-def _writer(file: str) -> int:
-    """The rank in a file's name. That process is the one whose memory can repair it."""
-    digits = re.search(r"\d+", file)
-    return int(digits[0]) if digits else 0
+class Recovery:
+    """With no supervisor, it never asks for anything."""
 
+    def __init__(self, folder: RunFolder, checkpoints: CheckpointManager, *, decides: bool) -> None:
+        self._supervisor, self._name = supervisor(), folder.store.root
+        self._checkpoints, self._decides = checkpoints, decides
+        self._schedule = CopySchedule()
+        self._owed = 0
+        self._told: int | None = None
 
-def check_references(folder: RunFolder, manifest: Manifest, state: State, group: Group) -> None:
-    """Tensors that were saved by their hashes alone must be in the model already."""
-    wanted = {piece.key: name for name, piece in frozen.pieces_in(manifest, None)}
-    if not wanted:
-        return
-    held = frozen.in_memory(take(state, group.rank, everything=True), manifest, None)
-    missing = set(wanted).difference(*group.gather(list(held)))
-    if missing:
-        raise SurefootError(
-            f'{folder.location} was saved with frozen="reference", and {len(missing)} frozen '
-            f"tensors of this model differ from the ones it trained with, such as "
-            f"{wanted[min(missing)]}. Build the model from the same base weights, sharded over "
-            "the same number of processes if it is sharded."
-        )
+    @property
+    def earlier_seconds(self) -> float:
+        """What earlier starts of this job have used of `max_time`."""
+        return self._supervisor.earlier_seconds if self._supervisor else 0.0
+
+    @property
+    def saved_at(self) -> float | None:
+        """When an earlier start of this job last saved. A job that is killed often must too."""
+        return self._supervisor.saved_at.get(self._name) if self._supervisor else None
+
+    def copy_is_due(self) -> bool:
+        """Ask at every step."""
+        self.report()
+        if not (self._decides and self._checkpoints.copies):
+            return False
+        # A later copy would let a restart pass over a checkpoint that must exist.
+        if self._checkpoints.committed_step < min(self._owed, self._checkpoints.saved_step):
+            return False
+        return self._schedule.is_due(time.monotonic())
+
+    def owe(self, step: int) -> None:
+        """Note a save that is more than due: the best, a permanent one, or one asked for."""
+        self._owed = step
+
+    @contextmanager
+    def copying(self, step: int) -> Iterator[None]:
+        assert self._supervisor is not None
+        began = time.monotonic()
+        yield
+        self._supervisor.reached(self._name, step, durable=False)
+        self._schedule.copied(began, time.monotonic())
+
+    def report(self) -> None:
+        """Tell the supervisor of a new checkpoint in the folder."""
+        if self._supervisor and (step := self._checkpoints.committed_step) != self._told:
+            self._supervisor.reached(self._name, step, durable=self._told is not None)
+            self._told = step

@@ -10,18 +10,20 @@ from typing import Any
 
 import torch
 
+from surefoot.arguments import required
 from surefoot.checkpoint.saver import NonFinite
 from surefoot.checkpoint.state import State
-from surefoot.data import Loading, Purpose, in_order, reseed
+from surefoot.data import Loading, Purpose, Target, in_order, reseed
 from surefoot.data.seeds import undisturbed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
-from surefoot.group import has_process_group, join
+from surefoot.group import Topology, has_process_group, join
 from surefoot.run.gradients import Gradients
 from surefoot.run.loop import EPOCH_FORM, Loop
-from surefoot.run.options import Target, parse_options, required
-from surefoot.run.record import resolve_seed
+from surefoot.run.options import parse_options
 from surefoot.run.session import Session
+from surefoot.run.survey import resolve_seed
+from surefoot.run.unsaved import Rebinding
 from surefoot.run.wrappers import check_wrappers
 
 
@@ -45,6 +47,7 @@ class Run:
         keep_every: int | None = None,
         best: str | None = None,
         config: Mapping[str, Any] | None = None,
+        may_change: Sequence[str] = (),
         extra: Mapping[str, Any] | None = None,
         fresh: bool = False,
         frozen: str = "share",
@@ -54,9 +57,12 @@ class Run:
         trackers: Sequence[str | Mapping[str, Any]] = (),
         progress: bool = True,
         deterministic: bool = False,
+        strict: bool = False,
+        tokenizer: Any = None,
     ) -> None:
         self._folder = RunFolder(folder)
         self._state = user_state(state)
+        self._rebinding = Rebinding(state)
         if not self._state.entries:
             raise SurefootError('state is empty. Pass state={"model": model, "optimizer": ...}.')
         self._options = parse_options(
@@ -67,6 +73,7 @@ class Run:
             keep_every=keep_every,
             best=best,
             config=config,
+            may_change=may_change,
             extra=extra,
             fresh=fresh,
             frozen=frozen,
@@ -76,6 +83,8 @@ class Run:
             trackers=trackers,
             progress=progress,
             deterministic=deterministic,
+            strict=strict,
+            tokenizer=tokenizer,
         )
         self._exits: ExitStack | None = None
         self._session: Session | None = None
@@ -93,14 +102,14 @@ class Run:
                 self._folder,
                 self._options,
                 {**self._state.entries, "_gradients": self._gradients},
-                group,
+                Topology.replicated(group),
                 seed=resolve_seed(self._folder, self._options, group),
                 settings={},
                 conditions={},
             )
             self._session = stack.enter_context(session)
-            for optimizer in self._gradients.hookable:
-                stack.enter_context(session.borrow_from(optimizer))
+            session.watch(self._rebinding)
+            session.open(session.plan())
             self._exits = stack.pop_all()
         self._options, self._loop = replace(self._options, fresh=False), None
         if group.size > 1 and group.rank == 0:
@@ -111,24 +120,25 @@ class Run:
         session, loop = self._open_session(), self._loop
         exits, self._exits = self._exits, None
         assert exits is not None
-        if error is None and loop is None and session.journal.values:
-            exits.callback(session.log_outside_loop)
+        if error is None and loop is None and session.log.pending:
+            exits.callback(_log_outside_loop, session)
         try:
             exits.__exit__(kind, error, traceback)
         except NonFinite as failure:
             raise (loop.diverged(failure) if loop else failure) from None
         if error is None and loop is not None and not session.finished:
             warnings.warn(
-                f"The loop was left early, so nothing after step {session.history.saved_step} is "
-                "saved and the run is not finished. To end a run early, call run.stop() instead "
+                f"The loop was left early, so nothing after step {session.checkpoints.saved_step} "
+                "is saved and the run is not finished. To end a run early, call run.stop() instead "
                 "of break.",
                 stacklevel=2,
             )
-        best = session.history.best
-        if error is None and session.finished and best.goal is not None and not best.steps:
+        # Often only the first process logs, and its record is the one that is saved.
+        goal = self._options.goal if session.topology.writes else None
+        if error is None and session.finished and goal and not session.checkpoints.best.steps:
             warnings.warn(
-                f"best names {best.goal.key!r}, but the loop logged no finite number under that "
-                f"name, so none was kept as best. It logged {sorted(session.journal.newest)}.",
+                f"best names {goal.key!r}, but the loop logged no finite number under that "
+                f"name, so none was kept as best. It logged {sorted(session.log.newest)}.",
                 stacklevel=2,
             )
 
@@ -152,14 +162,21 @@ class Run:
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Log numbers under the current step. Outside the loop, under the last finished one."""
         session = self._open_session()
-        session.journal.log({**values, **named} if values else named)
+        logged = {**values, **named} if values else named
+        session.log.add(logged)
+        if self._loop is not None:
+            self._loop.scores.logged(logged)
         # Before the loop of a resumed run, wait: the first start has logged these already.
         if session.finished if self._loop else session.step == 0:
-            session.log_outside_loop()
+            _log_outside_loop(session)
 
     def stop(self) -> None:
         """End the run after this step, saved and finished."""
-        self._open_session().stop_asked = True
+        self._open_session().request(stop=True)
+
+    def save(self) -> None:
+        """Save after this step, and keep that checkpoint for good."""
+        self._open_session().request(keep=True)
 
     def steps(self, steps: int) -> Iterator[int]:
         """The numbers of the unfinished steps, from 0, for a loop that draws its own batches."""
@@ -217,11 +234,11 @@ class Run:
         """
         session = self._open_session()
         loading = Loading(batch_size=batch_size, collate_fn=collate_fn, workers=workers)
-        rows = []
+        group, rows = session.topology.batch, []
         with (
             undisturbed(),
             torch.no_grad(),
-            closing(in_order(data, loading, session.seed, session.group)) as batches,
+            closing(in_order(data, loading, session.seed, group)) as batches,
         ):
             for batch in batches:
                 session.keep_alive()
@@ -231,7 +248,7 @@ class Run:
                     if part.samples:
                         rows += [(k, float(v), part.samples) for k, v in values.items()]
         sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
-        for key, value, samples in (row for each in session.group.gather(rows) for row in each):
+        for key, value, samples in (row for each in group.gather(rows) for row in each):
             sums[key][0] += value * samples
             sums[key][1] += samples
         return {key: total / samples for key, (total, samples) in sums.items()}
@@ -249,9 +266,15 @@ class Run:
                 "A run has one loop, and this is a second. To do something between epochs, write:"
                 + EPOCH_FORM
             )
-        session.journal.values.clear()
+        session.log.drop_step()
         self._loop = self._exits.enter_context(closing(Loop(session, self._gradients, target)))
         return self._loop
+
+
+def _log_outside_loop(session: Session) -> None:
+    """Write what has been logged under the last finished step."""
+    session.announce()
+    session.log.end_step(session.step)
 
 
 def user_state(entries: Mapping[str, Any]) -> State:

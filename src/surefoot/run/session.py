@@ -1,397 +1,506 @@
-"""One start of a run, from taking the folder to leaving it: the core of `Run` and `Trainer`."""
+"""One start of a run, from taking the folder to leaving it. `Run` and `Trainer` both drive it.
+
+with Session(...) as session:
+    plan = session.plan(work)     # decide: a refusal is raised here, and nothing has changed
+    session.open(plan)            # restore the state, or save it as step 0
+    session.begin(plan)
+    for batch in ...:             # from session.cursor, until session.finished
+        session.begin_step(batch)
+        ...                       # train
+        session.advance()
+        session.end_step(session.agree())
+"""
 
 import contextlib
 import logging
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import torch
-from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
-
-from surefoot.checkpoint.saver import NonFinite
-from surefoot.data import Cursor, Purpose, reseed
-from surefoot.errors import Stopped
+import surefoot
+from surefoot.checkpoint.best import Best
+from surefoot.checkpoint.exporting import tokenizer
+from surefoot.checkpoint.exporting.describe import describe
+from surefoot.checkpoint.manager import CheckpointManager
+from surefoot.checkpoint.saver import Unsound
+from surefoot.data import PLAN_VERSION, Batch, Cursor, Purpose, Target, reseed
+from surefoot.data.seeds import deterministic_kernels
+from surefoot.errors import Stopped, SurefootError
+from surefoot.folder import crashes
+from surefoot.folder.clock import start_fields
 from surefoot.folder.folder import RunFolder
-from surefoot.group import Group
-from surefoot.run.history import History
-from surefoot.run.journal import Journal
-from surefoot.run.options import Options, Target
-from surefoot.run.origin.place import StepsIn
-from surefoot.run.pace import Pace
-from surefoot.run.progress import Progress, show_notices
-from surefoot.run.signals import Signals, Watchdog
-from surefoot.run.start import Start
+from surefoot.folder.jobs import job_names
+from surefoot.folder.records import CheckpointRecord, RunInfo
+from surefoot.group import Topology
+from surefoot.run import resume
+from surefoot.run.drilled import DrillPause
+from surefoot.run.heartbeat import Heartbeat
+from surefoot.run.inbox import Inbox
+from surefoot.run.options import Options
+from surefoot.run.place import place_in_data
+from surefoot.run.progress import show_notices
+from surefoot.run.proof import Proof
+from surefoot.run.recovery import Recovery
+from surefoot.run.replay import Replay, forbid_training
+from surefoot.run.requests import NOTHING, TIME_LIMIT_STATUS, Requests
+from surefoot.run.resume import Found, Plan, Refusal, Wanted, Work, plan_resume
+from surefoot.run.run_log import RunLog
+from surefoot.run.save_schedule import SaveSchedule
+from surefoot.run.settings import as_built, environment
+from surefoot.run.step_end import StepEnd, decide
+from surefoot.run.stopping import Stopping
+from surefoot.run.survey import starts_over, survey
+from surefoot.run.unsaved import Rebinding, Storability
 
 log = logging.getLogger("surefoot")
 
-TIME_LIMIT_STATUS = 75
-_TICK_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Asks:
-    """What any process wants done at the end of this step."""
-
-    exit_status: int = 0
-    stop: bool = False
-    save_now: bool = False
-    save_due: bool = False
-    save_failed: bool = False
-    inspect: bool = False
-
-
-NOTHING = Asks()
-
 
 class Session:
-    """Use as a context manager, then call `begin`, and `poll` and `end_step` after each step."""
+    """Every process makes the same calls. Its public fields are for reading."""
 
     def __init__(
         self,
         folder: RunFolder,
         options: Options,
         entries: Mapping[str, Any],
-        group: Group,
+        topology: Topology,
         *,
         seed: int,
         settings: Mapping[str, Any],
         conditions: Mapping[str, Any],
     ) -> None:
         """`settings` may not change on resume. `conditions` may, at the price of the same bits."""
-        self.folder, self.options, self.group, self.seed = folder, options, group, seed
-        self.step, self.cursor = 0, Cursor()
+        self.replay = Replay.asked_of(folder, topology.world)
+        if self.replay is not None:
+            folder, options = self.replay.folder, self.replay.quiet(options)
+        self.inbox, self._drill = Inbox(folder, topology), DrillPause(folder)
+        self.folder, self.options, self.topology, self.seed = folder, options, topology, seed
+        self.step, self.cursor, self.finished = 0, Cursor(), False
         self.target = Target(None, None)
-        self.finished = self._looping = False
-        self.journal = Journal(folder, writes=group.rank == 0)
-        self.history = History(folder, options, entries, group, self.journal)
-        self.stop_asked = self.save_asked = self.inspect_asked = False
-        self._settings = {"seed": seed, "config": options.config, **settings}
-        self.start = Start(
-            folder,
-            options,
-            self.history,
-            self.journal,
-            group,
-            model=entries.get("model"),
-            conditions=conditions,
+        self.log = RunLog(folder, writes=topology.writes)
+        best = Best(options.goal, options.keep_best)
+        self.checkpoints = CheckpointManager(folder, entries, topology, options.saving, best)
+        self._world = world = topology.world
+        state = self.checkpoints.state
+        names = sorted(name for name in state.entries if not name.startswith("_"))
+        self.info = self._new_run = replace(
+            world.broadcast(RunInfo.new(plan=PLAN_VERSION, jobs=job_names())),
+            settings={"state": names, "seed": seed, "config": options.config, **settings},
+            surefoot=surefoot.__version__,
+            environment={**environment(state, world.size, options.deterministic), **conditions},
+            extra=options.extra,
+            export=describe(entries.get("model")),
+            options=options.as_json(),
         )
-        self._pace = Pace(options)
-        self._signals, self._watchdog = Signals(), Watchdog(options.watchdog_seconds, group)
-        self._deadline = time.monotonic() + (options.max_seconds or math.inf)
-        self._wake = 0.0
-        self._out_of_time = self._save_due = self._ends_epoch = False
-        self._progress: Progress | None = None
+        self._proof = Proof(folder, state, topology, self.log, self.inbox, strict=options.strict)
+        self._schedule = SaveSchedule(options.cadence, options.saving.keep_every)
+        self._recovery = Recovery(folder, self.checkpoints, decides=topology.writes)
+        self._stopping = Stopping(self.inbox, options.max_seconds, self._recovery.earlier_seconds)
+        self._heartbeat = Heartbeat(options, topology, self.log)
+        self._storability, self._rebinding = Storability(state), Rebinding({})
+        self._created = time.time()
+        self._asked = NOTHING
+        self._batch: Batch | None = None
+        self._announced = False
         self._undo = contextlib.ExitStack()
 
     # Starting
 
     def __enter__(self) -> "Session":
+        """Take the folder, and look at what it holds."""
         show_notices()
         try:
-            self._signals.install()
+            self._stopping.install()
             if self.options.deterministic:
-                self._undo.enter_context(_deterministic())
-            history = self.history
-            history.open(self._settings)
-            if history.loaded is None:
-                history.check_room()
-                self.start.write_info()
-                self._save(block=True)
-            else:
-                self._take_place()
-                self._pace.trained_seconds = history.loaded.run.get("seconds", 0.0)
-            reseed(self.seed, 0, 1, Purpose.BUILD)
+                self._undo.enter_context(deterministic_kernels())
+            size = self.checkpoints.expected_bytes()
+            self._world.first(
+                lambda: self.folder.claim(fresh=starts_over(self.folder, self.options))
+            )
+            self.inbox.read_amendments()
+            keep = self.options.saving.keep
+            self._found, self._checkpoint = survey(
+                self.folder, self.checkpoints, self._world, keep=keep, size=size
+            )
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
         return self
 
-    def _take_place(self) -> None:
-        manifest = self.history.loaded
-        assert manifest is not None
-        self.step, self.cursor = manifest.step, self.start.cursor
-        self.journal.newest = dict(manifest.run.get("metrics") or {})
-        self.finished = self.stop_asked = self.save_asked = self._save_due = False
-        self._pace.restart(self.step)
+    def plan(self, work: Work | None = None) -> Plan:
+        """Decide what this start is, or refuse it. `Run` asks again once it knows its work."""
+        if work is not None:  # a stream's description may differ by process
+            work = replace(work, data=self._world.broadcast(work.data))
+        built = as_built(self.checkpoints.state, (self._found.info or self._new_run).id)
+        wanted = Wanted(self._new_run.with_settings(built), work)
+        with self.checkpoints.peek(self._checkpoint) as entries:
+            plan = plan_resume(replace(self._found, entries=entries), wanted)
+        mine = plan if isinstance(plan, Refusal) else None
+        for refusal in filter(None, self._world.gather(mine)):
+            raise refusal.kind(refusal.message)
+        assert isinstance(plan, Plan)
+        if self.replay is None and plan.action != "finished":
+            forbid_training(self.folder)
+        if plan.action == "start":  # under a new id, if it replaces a run that never trained
+            built = as_built(self.checkpoints.state, plan.info.id)
+            plan = replace(plan, info=plan.info.with_settings(built))
+        return plan
 
-    def is_done(self, target: Target) -> bool:
-        """Whether the restored run has nothing left to do."""
-        return self.start.was_stopped(target) or target.reached(self.step, self.cursor)
+    def open(self, plan: Plan) -> None:
+        """Restore the checkpoint that the plan goes on from, or save the live state as step 0."""
+        self._plan, self.info = plan, plan.info
+        if plan.action == "start":
+            self._found, self._checkpoint = Found(self.folder.location, room=self._found.room), None
+            self.step, self.cursor = plan.step, plan.cursor
+            self.checkpoints.start_over()
+            self._write_info()
+            self._save(block=True)
+        else:
+            assert self._checkpoint is not None
+            mismatches = self.checkpoints.restore(self._checkpoint, plan.info)
+            record = self._checkpoint.manifest.record
+            self._schedule.carry_on(record.seconds, plan.info.failures)
+            self._move_to(plan.step, plan.cursor, record)
+            self._proof.restored(plan, record, mismatches)
+        reseed(self.seed, 0, 1, Purpose.BUILD)
 
-    def use_data(self, data: dict[str, Any], steps_in: StepsIn) -> None:
-        self.cursor = self.start.use_data(data, steps_in, self.step, self.cursor)
+    def depends_on(self, **values: Any) -> None:
+        """Name JSON values that a resume may change, and that may rightly change a step."""
+        self._proof.depends_on(**values)
 
-    def begin(self, target: Target, total_steps: int | None) -> None:
-        """Start the loop, or find that it is finished. Nothing is refused after this."""
-        history = self.history
-        self.target, self.finished = target, self.is_done(target)
-        if not self.finished and history.loaded is not None:
-            history.check_room()
-        self.start.announce(self.step, finished=self.finished)
-        self._pace.failures = history.info.get("failures", 0)
-        if self.finished and self.start.was_finished:
+    def watch(self, rebinding: Rebinding) -> None:
+        """Warn, by the next save, if the user assigns to the mapping that held the entries."""
+        self._rebinding = rebinding
+
+    def _move_to(self, step: int, cursor: Cursor, record: CheckpointRecord) -> None:
+        self.step, self.cursor, self.finished, self._asked = step, cursor, False, NOTHING
+        self.log.recall(record.metrics)
+        self._schedule.restart(step)
+
+    def begin(self, plan: Plan) -> None:
+        """Start the loop, or find that nothing is left to train."""
+        plan = self._proof.begin(plan)
+        assert plan.work is not None
+        self._plan, self.info, self.target = plan, plan.info, plan.work.target
+        self.cursor, self.finished = plan.cursor, plan.finished
+        self.announce()
+        if packed := self.options.tokenizer:
+            self._world.first(lambda: tokenizer.store(self.folder, packed))
+        for warning in plan.warnings:
+            self.warn("%s", warning)
+        if plan.action == "finished":
             self.say("%s is already finished, at step %d.", self.folder.location, self.step)
         else:
-            history.info["target"] = {**asdict(target), "total_steps": total_steps}
-            self.start.write_info()
-            if self.finished != self.start.was_finished:
-                history.amend(self._standing())
-                self.journal.event(self.step, "finish" if self.finished else "extend")
-        if self.finished and history.is_origin(history.loaded):
-            self.say("Nothing is left to train: steps and epochs count those before this run too.")
-        if self.finished:
-            # A kill may have come between the last commit and its tidying.
-            self.group.first(lambda: history.prune(history.best.steps))
+            self._write_info()
+            if plan.finished and self.step > self.checkpoints.saved_step:  # it came from memory
+                self._save(block=True)
+            if plan.finished or plan.extends:
+                self.checkpoints.amend(**self._standing())
+                self.log.event(self.step, "finish" if plan.finished else "extend")
+        if plan.finished:
+            if self.info.starts_at(self.step):
+                self.say(
+                    "Nothing is left to train: steps and epochs count those before this run too."
+                )
+            self.checkpoints.prune()  # a kill may have come between the last commit and its tidying
             self._leave_loop()
             return
         if self.options.stop_at is not None and self.step >= self.options.stop_at:
             self._stop(TIME_LIMIT_STATUS)
-        if self.options.progress and self.group.rank == 0:
-            self._progress = Progress(self.step, total_steps)
-        self._pace.restart(self.step)
-        self._looping = True
-        self._watchdog.feed(_TICK_SECONDS)
+        self._schedule.restart(self.step)
+        self._schedule.count_from(self._recovery.saved_at)
+        self._heartbeat.start(self.step, plan)
 
-    def log_outside_loop(self) -> None:
-        """Write what has been logged under the last finished step."""
-        self.start.announce(self.step, finished=self.finished or self.start.was_finished)
-        self.journal.end_step(self.step)
-        self.journal.flush(wait=False)
+    def announce(self) -> None:
+        """Once: cut the log back to the checkpoint, and say what kind of start this is."""
+        if self._announced:
+            return
+        self._announced, plan = True, self._plan
+        self.log.start_trackers(self.options.trackers, self.info)
+        times = start_fields(self.folder, self._created)
+        lost = self.log.rewind(self.step, expect_replay=plan.replays)
+        self.inbox.open(reached=self.step + lost)
+        if plan.action == "start":
+            self.log.event(self.step, "start", **times)
+        elif plan.action == "resume":
+            reasons = list(plan.reasons)
+            self.log.event(
+                self.step,
+                "resume",
+                level=plan.level,
+                reasons=reasons,
+                lost_steps=lost,
+                check=self._proof.check_status,
+                **times,
+            )
+            self.say("Resuming %s from step %d.", self.folder.location, self.step)
+            if plan.level == 2:
+                self.warn(
+                    "This resume keeps the samples and the state (level 2), but may not give the "
+                    "same bits: %s.",
+                    "; ".join(reasons),
+                )
+
+    def change_data(self, data: dict[str, Any]) -> None:
+        """Record the data of the epoch that is about to begin, for a loop that changes it."""
+        info = resume.with_data(self.info, self.cursor.epoch, self._world.broadcast(data))
+        if info is not self.info:
+            self.info = info
+            self._write_info()
+
+    def _write_info(self) -> None:
+        self._world.first(lambda: self.folder.write_info(self.info.as_json()))
 
     def say(self, message: str, *values: object) -> None:
-        if self.group.rank == 0:
+        if self.topology.writes:
             log.info(message, *values)
+
+    def warn(self, message: str, *values: object) -> None:
+        if self.topology.writes:
+            log.warning(message, *values)
 
     # Stepping
 
-    def wants_attention(self) -> bool:
-        """Whether this process has anything to ask. It is called every step, so it is quick."""
-        if time.monotonic() >= self._wake:
-            self._tick()
-        return bool(
-            self._signals.number
-            or self._save_due
-            or self._out_of_time
-            or self.stop_asked
-            or self.save_asked
-            or self.inspect_asked
-            or self.history.saver.failure
-        )
+    def begin_step(self, batch: Batch | None = None) -> None:
+        """Seed the step that trains on `batch`."""
+        self._batch = batch
+        if self.step >= self._drill.step and self.checkpoints.saved_step:
+            self.checkpoints.wait()
+            self._drill.wait()
+        if self.replay is not None:
+            self.replay.begin_step(self.step + 1, batch, self.checkpoints.state)
+        self._proof.begin_step(batch)
+        reseed(self.seed, self.step, self.topology.batch.rank, Purpose.COMPUTE)
 
-    def is_stopping(self) -> bool:
-        """Whether a signal or the time limit has come. A long wait inside a step polls this."""
-        return self.wants_attention() and bool(self._signals.number or self._out_of_time)
+    def advance(self, steps: int = 1) -> None:
+        """Count the step as taken, and its batch as trained on. A swarm takes 0 steps, or many."""
+        self.step += steps
+        if self._batch is not None:
+            self.cursor = self._batch.after
+            self.log.count_samples(self._batch.samples)
+            self._heartbeat.count_tokens(self._batch.tokens)
+
+    def request(self, **wishes: bool) -> None:
+        """Ask, from any one process, for some of the `Requests` at the end of this step."""
+        self._asked = replace(self._asked, **wishes)  # type: ignore[arg-type]
+
+    def offer_score(self, step: int, score: object) -> None:
+        """Have a step saved and kept if its score is among the best."""
+        if self.checkpoints.best.offer(step, score):
+            self.request(save_now=True)
+
+    def agree(self) -> Requests:
+        """What any process wants done at the end of this step."""
+        self.keep_alive()
+        mine, status = self._asked, self.exit_status()
+        failed = self.checkpoints.save_failed
+        due = mine.save_due or self._schedule.time_has_come(self.checkpoints.save_seconds)
+        if status or failed or due:
+            mine = replace(mine, exit_status=status, save_failed=failed, save_due=due)
+        if self._recovery.copy_is_due():
+            mine = replace(mine, copy_due=True)
+        if asked := self.inbox.take(self.step):
+            mine = replace(mine, keep=mine.keep or "save" in asked, amend="set" in asked)
+        if (requests := mine.agreed(self._world)).amend:
+            self.inbox.amend()
+        return requests
+
+    def exit_status(self) -> int:
+        """Not 0 once a signal, the time limit or `surefoot stop` has come to this process."""
+        return self._stopping.status()
 
     def keep_alive(self) -> None:
-        """Tell the watchdog that a long evaluation is getting on."""
-        if self._looping:
-            self.wants_attention()
+        """Tell the watchdog and the user that the run is getting on."""
+        self._heartbeat.beat(self.step, self.cursor)
 
-    def _tick(self) -> None:
-        now, due = time.monotonic(), self._pace.due_time(self.history.saver)
-        self._save_due = self._save_due or now >= due
-        self._out_of_time = now >= self._deadline
-        self._wake = min(now + _TICK_SECONDS, due, self._deadline)
-        self._watchdog.feed(_TICK_SECONDS)
-        self._show_progress()
-
-    def _show_progress(self, *, final: bool = False) -> None:
-        if self._progress is not None:
-            journal, cursor = self.journal, self.cursor
-            epoch = None if self.start.data is None else max(0, cursor.epoch - (cursor.batch == 0))
-            loss = journal.newest.get("loss")
-            self._progress.show(
-                self.step, epoch, loss, journal.samples, journal.seconds, final=final
-            )
-
-    def poll(self, attention: bool | None = None) -> Asks:
-        """Agree on what to do. `attention` is any process's `wants_attention`, if it is known."""
-        if not (self.group.any(self.wants_attention()) if attention is None else attention):
-            return NOTHING
-        number = self._signals.number
-        mine = Asks(
-            128 + number if number else TIME_LIMIT_STATUS if self._out_of_time else 0,
-            self.stop_asked,
-            self.save_asked,
-            self._save_due,
-            self.history.saver.failure is not None,
-            self.inspect_asked,
-        )
-        status, *flags = self.group.max(astuple(mine))
-        return Asks(int(status), *map(bool, flags))
-
-    def move(self, step: int, cursor: Cursor) -> None:
-        """Count a batch as trained on. `end_step` follows."""
-        self._ends_epoch = cursor.epoch != self.cursor.epoch
-        self.step, self.cursor = step, cursor
-
-    def jump(self, step: int) -> None:
-        """Go on from a later step, whose state came from somewhere other than the folder."""
-        if step != self.step:
-            self.move(step, self.cursor)
-            self.end_step(0, replace(self.poll(), save_now=True))
-
-    def end_step(
-        self, samples: int, asks: Asks, hold: Callable[[bool], bool] | None = None
-    ) -> None:
+    def end_step(self, requests: Requests, hold: Callable[[bool], bool] | None = None) -> None:
         """Log the step, then save, stop or finish if it is time to.
 
         `hold(stopping)` may put off a save that is merely due.
         """
-        step, cursor, ends_epoch = self.step, self.cursor, self._ends_epoch
-        self.journal.samples += samples
-        self.journal.end_step(step)
-        if asks.save_failed:
-            self.history.saver.wait()
-        if asks.stop or self.target.reached(step, cursor):
-            self._finish(asks)
-            return
-        status, stop_at = asks.exit_status, self.options.stop_at
-        if stop_at is not None and step >= stop_at:
-            status = TIME_LIMIT_STATUS
-        urgent = asks.save_now or step >= self._pace.permanent_step
-        due = asks.save_due or step >= self._pace.due_step
-        if not (urgent or due or status or (ends_epoch and self.options.cadence.epoch)):
-            return
-        if not urgent and hold is not None and hold(bool(status)):
-            self._save_due = True
-            return
-        if step > self.history.saved_step:
-            self._save(block=bool(status))
-        if status:
+        step, batch, self._batch = self.step, self._batch, None
+        if self.replay is not None:
+            self.replay.end_step(self.log.pending)
+        if verdict := self._proof.end_step(step):
+            self.info = self.info.with_check(verdict)
+            self._write_info()
+            self._proof.tell(verdict)
+        if status := self._stopping.put_off_status:
             self._stop(status)
+        self.log.end_step(step)
+        if requests.save_failed:
+            self.checkpoints.wait()
+        if requests.keep:
+            self.request(keep=False)
+            self.checkpoints.keep(step)
+        end = decide(
+            requests,
+            at_target=self.target.reached(step, self.cursor),
+            at_stop=self.options.stop_at is not None and step >= self.options.stop_at,
+            kept=step in self.checkpoints.kept or self._schedule.is_permanent(step),
+            scheduled=self._schedule.is_due(step, batch is not None and batch.last),
+        )
+        # Ever more rarely, so that it costs nothing.
+        if not end.saves and (step - self._plan.step).bit_count() == 1:
+            self._rebinding.warn()
+            self._storability.warn()
+        if end.finish:
+            self._finish(requests)
+            return
+        if end.urgent:
+            self._recovery.owe(step)
+        if requests.copy_due:
+            self._copy(saves=end.urgent or end.due)
+        if end.saves and not end.urgent and hold is not None and hold(bool(end.exit_status)):
+            self.request(save_due=True)
+        elif end.saves:
+            self._save_step(end, keep=requests.keep)
+
+    def _save_step(self, end: StepEnd, *, keep: bool) -> None:
+        if self.step > self.checkpoints.saved_step:
+            self._save(block=bool(end.exit_status) or keep)
+        if keep:
+            self.inbox.saved("save", self.step)
+        if end.exit_status and self._proof.wants_a_step:
+            self._stopping.put_off(end.exit_status)
+        elif end.exit_status:
+            self._stop(end.exit_status)
 
     def _standing(self) -> dict[str, Any]:
         stopped = self.finished and not self.target.reached(self.step, self.cursor)
-        return {"finished": self.finished, "stopped": stopped, "target": asdict(self.target)}
+        return {"finished": self.finished, "stopped": stopped, "target": vars(self.target)}
+
+    def _record(self) -> CheckpointRecord:
+        return CheckpointRecord(
+            **self._standing(),
+            metrics=self.log.newest_as_json(),
+            environment=self.info.environment | self._proof.conditions,
+            seconds=round(self._schedule.trained_seconds, 3),
+            info=self.info,
+        )
 
     def _save(self, *, block: bool) -> None:
         began = time.perf_counter()
-        self.journal.flush()
-        self.journal.count_from(self.step)
-        self.journal.report_time(self.step)
-        self._pace.restart(self.step)
-        self.save_asked = self._save_due = False
-        self._wake = 0.0
-        fields = {
-            **self._standing(),
-            "metrics": self.journal.newest_as_json(),
-            "environment": self.start.conditions,
-            "seconds": round(self._pace.trained_seconds, 3),
-        }
-        self.history.save(self.step, self.cursor, fields, block=block)
-        if self.start.announced:
-            self.journal.seconds["save"] += time.perf_counter() - began
+        self.log.flush()
+        self.log.report_time(self.step)
+        self._schedule.restart(self.step)
+        self.request(save_now=False, save_due=False)
+        self._proof.before_save()
+        record = replace(self._record(), token=os.urandom(8).hex())
+        self.checkpoints.save(self.step, self.cursor, record, block=block)
+        self._proof.after_save(record)
+        self._rebinding.warn()
+        if self._announced:
+            self.log.spend("save", time.perf_counter() - began)
 
-    def borrow_from(self, optimizer: Optimizer) -> RemovableHandle:
-        """Let saves copy its state during the next step, by making its updates wait for that."""
-        saver, seconds = self.history.saver, self.journal.seconds
-
-        @torch.compiler.disable  # the user may have compiled the optimizer's step
-        def settle() -> None:
-            seconds["save"] += saver.settle()
-
-        self.history.lenders.append(optimizer)
-        return optimizer.register_step_pre_hook(lambda *_: settle() if saver.unsettled else None)
+    def _copy(self, *, saves: bool) -> None:
+        began = time.perf_counter()
+        self.log.flush()
+        with self._recovery.copying(self.step):
+            self.checkpoints.copy(self.step, self.cursor, self._record(), saves=saves)
+        self.log.spend("save", time.perf_counter() - began)
 
     def roll_back(self, at_most: int, reason: str) -> None:
         """Go back to the newest sound checkpoint up to a step."""
-        with contextlib.suppress(NonFinite):
-            self.history.saver.wait()
-        reached = self.step
-        self.journal.values = {}
-        self.journal.report_time(reached)
-        self.history.roll_back(at_most)
-        self._take_place()
-        self.journal.rewind(self.step, expect_replay=False)
-        self.journal.event(reached, "rollback", to=self.step, reason=reason)
-        if self.group.rank == 0:
-            log.warning("Rolling back to step %d: %s", self.step, reason)
+        self._proof.roll_back()
+        if status := self._stopping.put_off_status:
+            self._stop(status)
+        with contextlib.suppress(Unsound):
+            self.checkpoints.wait()
+        reached, origin, work = self.step, self.info.origin, self._plan.work
+        self.log.drop_step()
+        self.log.report_time(reached)
+        # Not to a copy in memory, which no save has checked against the other replicas.
+        checkpoint = self.checkpoints.newest_sound(at_most, copies=False)
+        if missing := self.checkpoints.missing_references(checkpoint):
+            raise SurefootError(resume.other_base(self.folder.location, missing).message)
+        self.checkpoints.restore(checkpoint, self.info)
+        cursor = checkpoint.cursor
+        if origin and origin.step == checkpoint.step and work and work.data:
+            cursor, _ = place_in_data(cursor, origin, work.data, work.steps_in)
+        self._move_to(checkpoint.step, cursor, checkpoint.manifest.record)
+        samples, self._batch = self._batch and self._batch.indices, None
+        self.log.rewind(self.step, expect_replay=False)
+        self.log.event(reached, "rollback", to=self.step, reason=reason, samples=samples)
+        self.warn("Rolling back to step %d: %s", self.step, reason)
 
     # Leaving
 
-    def _finish(self, asks: Asks) -> None:
+    def _finish(self, requests: Requests) -> None:
         self.finished = True
-        if self.step > self.history.saved_step:
-            self._save(block=True)
-        else:
-            self.history.amend(self._standing())
-        self.journal.event(self.step, "finish")
+        try:
+            if self.step > self.checkpoints.saved_step:
+                self._save(block=True)
+            else:
+                self.checkpoints.amend(**self._standing())
+        except Exception:
+            self.finished = False  # the folder does not say so
+            raise
+        self.log.event(self.step, "finish")
+        if requests.keep:
+            self.inbox.saved("save", self.step)
+        self.inbox.saved("stop", self.step)
         self._leave_loop()
-        if asks.exit_status > 128:
-            raise Stopped(asks.exit_status)
+        if requests.exit_status > 128:
+            raise Stopped(requests.exit_status)
 
     def _stop(self, status: int) -> None:
-        self.history.saver.wait()
-        reason = "time limit" if status == TIME_LIMIT_STATUS else f"signal {status - 128}"
-        self.journal.event(self.step, "stop", reason=reason)
+        self.checkpoints.wait()
+        if self._stopping.put_off_status:
+            self.step = self.checkpoints.saved_step
+            self.log.drop_step()
+        reason = self._stopping.reason(status)
+        self.info = replace(self.info, paused=True)
+        self._write_info()
+        self.log.event(self.step, "stop", reason=reason)
+        self.inbox.saved("stop", self.step)
         self._leave_loop()
         self.say("Saved step %d and stopped (%s). Run again to go on.", self.step, reason)
         raise Stopped(status)
 
     def _leave_loop(self) -> None:
-        self._show_progress(final=True)
-        if self._progress is not None:
-            self._progress.close()
-            self._progress = None
-        self._looping = False
-        self._watchdog.stop()
+        self._heartbeat.show(self.step, self.cursor, final=True)
+        self._heartbeat.stop()
         if self.finished:
-            self._signals.uninstall()
+            self._stopping.uninstall()
+            self._proof.finish()
         reseed(self.seed, self.step, 0, Purpose.BETWEEN)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self._looping = False
-        ending: Any = "finished" if self.finished else "stopped"
-        if isinstance(error, Exception):
-            ending = "failed"
+        self.inbox.close()
         with contextlib.ExitStack() as stack:
             stack.push(self._undo)
-            stack.callback(self._signals.uninstall)
-            stack.callback(self._watchdog.stop)
-            if self._progress is not None:
-                stack.callback(self._progress.close)
+            stack.callback(self._stopping.uninstall)
+            stack.callback(self._heartbeat.stop)
+            stack.callback(self._proof.close)
             if isinstance(error, KeyboardInterrupt):
                 # The lock must outlive a save in progress, and the user must not have to.
-                threading.Thread(target=self._release, args=(ending, error), daemon=True).start()
+                threading.Thread(target=self._release, args=(error,), daemon=True).start()
                 return
-            self._release(ending, error)
-        if error is None and self._signals.number:
-            raise Stopped(128 + self._signals.number)
+            if isinstance(error, Exception) and self.replay is not None:
+                self.replay.failed(error)
+            self._release(error)
+        if error is None and self._stopping.number:
+            raise Stopped(128 + self._stopping.number)
 
-    def _release(self, ending: Any, error: BaseException | None) -> None:
+    def _release(self, error: BaseException | None) -> None:
         try:
             try:
-                self.journal.flush(wait=error is None)
+                self.log.flush(wait=error is None)
             finally:
-                self.history.saver.wait()
+                self.checkpoints.wait()
         except Exception as failure:
             if error is None:
                 raise
             log.warning("The last writes to the run folder also failed: %s", failure)
         finally:
-            if self.journal.trackers is not None:
-                self.journal.trackers.close(ending)
-            if self.group.rank == 0:
+            failed = isinstance(error, Exception)
+            if isinstance(error, Exception) and self._announced and not self.finished:
+                samples = None if self._batch is None else self._batch.indices
+                crashes.record(self.folder, self._world.rank, self.step, error, samples)
+            self.log.close("failed" if failed else "finished" if self.finished else "stopped")
+            if self.topology.writes:
                 self.folder.release()
-
-
-@contextlib.contextmanager
-def _deterministic() -> Any:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    benchmark = torch.backends.cudnn.benchmark
-    torch.use_deterministic_algorithms(True)
-    torch.backends.cudnn.benchmark = False
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
-        torch.backends.cudnn.benchmark = benchmark

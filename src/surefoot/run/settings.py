@@ -11,10 +11,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from surefoot import _torch
+from surefoot.arguments import as_json
 from surefoot.checkpoint.optimizers import IMPLEMENTATION
+from surefoot.checkpoint.replicas import DRIFTING
 from surefoot.checkpoint.state import State
 from surefoot.errors import SurefootError
-from surefoot.run.options import as_json
+from surefoot.folder.records import RunInfo
+
+VARYING_SHAPES = "compiled for varying shapes"
+COMPILED_BY_HISTORY = (
+    "torch.compile has met varying shapes, and then picks kernels by the shapes that this process "
+    "saw before. Pass it dynamic=True or dynamic=False"
+)
 
 _ABSENT = "not set"
 _SCHEDULER_PROGRESS = {
@@ -49,9 +58,9 @@ def _optimizer(optimizer: Optimizer) -> dict[str, Any]:
 
 def _scheduler(scheduler: LRScheduler) -> dict[str, Any]:
     fields = vars(scheduler)
-    unlisted = {key for key in fields if key.startswith("_")} - {"_milestones"}
+    unlisted = {key for key in fields if key.startswith("_")} - {_torch.MILESTONES}
     described = _recordable(fields, unlisted | _SCHEDULER_PROGRESS)
-    if inner := fields.get("_schedulers"):
+    if inner := fields.get(_torch.INNER_SCHEDULERS):
         described["schedulers"] = [_scheduler(each) for each in inner]
     return {"name": type(scheduler).__name__, **described}
 
@@ -83,6 +92,36 @@ def environment(state: State, processes: int, deterministic: bool) -> dict[str, 
         "processes": processes,
         "optimizer kernel": sorted({k for g in groups for k in IMPLEMENTATION if g.get(k)}),
         "deterministic": deterministic or torch.are_deterministic_algorithms_enabled(),
+        **_kernel_choices(deterministic),
+    }
+
+
+def _kernel_choices(deterministic: bool) -> dict[str, Any]:
+    """torch's global switches between kernels that round differently."""
+    cuda, cudnn, mkldnn = torch.backends.cuda, torch.backends.cudnn, torch.backends.mkldnn
+    # Not allow_tf32: reading that raises once a program has set any of these.
+    precisions: dict[str, Any] = {
+        "cuda matmul": cuda.matmul,
+        "cudnn conv": cudnn.conv,  # type: ignore[attr-defined]
+        "cudnn rnn": cudnn.rnn,  # type: ignore[attr-defined]
+        "cpu matmul": mkldnn.matmul,  # type: ignore[attr-defined]
+        "cpu conv": mkldnn.conv,  # type: ignore[attr-defined]
+    }
+    attention = ("flash", "mem_efficient", "cudnn", "math")
+    return {
+        "tf32": {
+            name: each.fp32_precision.replace("none", "ieee") for name, each in precisions.items()
+        },
+        "reduced precision sums": {
+            "fp16": cuda.matmul.allow_fp16_reduced_precision_reduction,
+            "bf16": cuda.matmul.allow_bf16_reduced_precision_reduction,
+        },
+        "cudnn": {
+            "enabled": cudnn.enabled,
+            "benchmark": cudnn.benchmark and not deterministic,  # which turns it off
+            "deterministic": cudnn.deterministic,
+        },
+        "attention kernels": [name for name in attention if getattr(cuda, f"{name}_sdp_enabled")()],
     }
 
 
@@ -94,14 +133,29 @@ def _device_kind(device: torch.device) -> str:
     return device.type
 
 
-def why_not_same_bits(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+def why_not_same_bits(before: RunInfo, now: RunInfo) -> list[str]:
     """The reasons why a resume keeps the samples and the state, but perhaps not the bits."""
+    old = {**before.environment, "surefoot": before.surefoot or now.surefoot}
+    new: dict[str, Any] = {**now.environment, "surefoot": now.surefoot}
     free = ("processes", "strategy") if old.get("elastic_bits") and new.get("elastic_bits") else ()
     shared = [key for key in new if key in old and key not in free]
     reasons = list(differences({k: old[k] for k in shared}, {k: new[k] for k in shared}))
-    if not new["deterministic"] and not new["device"].startswith("cpu"):
-        reasons.append("GPU kernels repeat only with deterministic=True")
+    if not new["device"].startswith("cpu"):
+        if not new["deterministic"]:
+            reasons.append("GPU kernels repeat only with deterministic=True")
+        elif new.get("cudnn", {}).get("benchmark"):
+            reasons.append("cudnn.benchmark picks its kernels by the clock")
+    if old.get(VARYING_SHAPES):
+        reasons.append(COMPILED_BY_HISTORY)
+    if drifting := old.get(DRIFTING):
+        reasons.append(f"{drifting[0]} differs between the replicas")
     return reasons
+
+
+def can_repeat(environment: dict[str, Any]) -> bool:
+    """Whether a start under the very same conditions would give the same bits."""
+    info = RunInfo(environment=environment)
+    return environment.get("repeatable", True) and not why_not_same_bits(info, info)
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
@@ -124,15 +178,3 @@ def _same_length_lists(old: Any, new: Any) -> bool:
 def _short(value: Any) -> str:
     text = value if value is _ABSENT else repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
-
-
-def refusal(location: str, changes: list[str], step: int) -> SurefootError:
-    listed = [f"  {change}" for change in changes[:12]]
-    if len(changes) > len(listed):
-        listed.append(f"  and {len(changes) - len(listed)} more")
-    return SurefootError(
-        f"{location} holds a run with other settings:\n" + "\n".join(listed) + "\n"
-        "Put them back to resume it. To go on with the new ones, use "
-        f"`surefoot branch {location} --step {step} --out NEW`. "
-        "To start over, choose a new folder or pass fresh=True (--fresh)."
-    )

@@ -14,7 +14,7 @@ def check_wrappers(state: State, processes: int, *, had_group: bool) -> None:
     if not had_group and any(state.find(nn.Module)):
         warnings.warn(
             f"Run shares each batch between {processes} processes, but nothing sums their "
-            "gradients, and only the first's model is saved. Call init_process_group and wrap "
+            "gradients, so each trains a model of its own. Call init_process_group and wrap "
             "the model in DistributedDataParallel before the Run, or use surefoot.Trainer.",
             stacklevel=3,
         )

@@ -7,9 +7,7 @@ from typing import Any
 
 from surefoot.errors import SurefootError, nearest
 from surefoot.group import launched_size
-from surefoot.strategies.base import Job, Learner, Strategy
-
-__all__ = ["Job", "Learner", "Strategy", "make_strategy"]
+from surefoot.strategies.base import Strategy
 
 _CLASSES = {
     "single": "base.Strategy",

@@ -1,189 +1,143 @@
 """The strategy protocol, written as the strategy for one process. Others override parts of it.
 
-Once, in this order: `join`, `wrap`, `attach`. At each start: `entries`, `loading`, `plan`,
-`resume`. Each step: `begin`; `micro_batch` around each forward pass and its `backward`; `carry`;
-`gradient_norm`; then `update`, `skip` or `abandon`. Every process makes the same calls.
+Once: `join`, `building`, `materialise`. Each fit: `start`, `entries`, `resume`, steps, and `close`.
+Each step: a forward pass and `backward` for each of `micro_batches`; `norm`; then `update` or
+`discard`. Every process makes the same calls.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._utils import _flatten_dense_tensors
-from torch.optim import Optimizer
 
-from surefoot.data import Batch, Loading, MicroBatch
+from surefoot import _torch
+from surefoot.data import Batch, MicroBatch, open_feed
 from surefoot.errors import SurefootError
-from surefoot.group import Group, launched_size
-from surefoot.run.options import Target
-from surefoot.run.session import Session
-from surefoot.strategies import direct
-
-_NO_CONTEXT = contextlib.nullcontext()
-_is_sparse = attrgetter("is_sparse")
-
-
-class Schedule(Protocol):
-    def step(self) -> None: ...
-
-
-@dataclass(frozen=True)
-class Job:
-    """What a strategy is asked to run, so that it can refuse what it cannot."""
-
-    model: nn.Module
-    device: torch.device
-    precision: str
-    batch_size: int | None
-    micro_batch_size: int | None
-    phases: int
-    batch_loss: bool
-    elastic_bits: bool
-    spike: bool
-    deterministic: bool
-    clip_norm: float | None = None
-    clip_norm_type: float = 2.0
-
-
-@dataclass
-class Learner:
-    """What one phase trains, and how."""
-
-    name: str
-    parameters: list[nn.Parameter]
-    optimizer: Optimizer
-    schedule: Schedule | None
-    joins_gradients: bool = False
-    """Whether to take the 2-norm of all gradients at once. It rounds unlike `clip_grad_norm_`."""
-
-    def advance(self) -> None:
-        """Drop the gradients, and move the schedule on."""
-        for parameter in self.parameters:
-            parameter.grad = None
-        if self.schedule is not None:
-            self.schedule.step()
+from surefoot.group import Group, Topology, launched_size
+from surefoot.strategies.values import (
+    Context,
+    Ending,
+    Fit,
+    Gradient,
+    Job,
+    Started,
+    Trainable,
+    Update,
+)
 
 
 class Strategy:
     name = "single"
-    fused_optimizers = True
-    """Whether a named optimizer may use its fused kernel."""
-    always_backward = False
-    """Whether a micro-batch of weight 0 still needs its backward pass, for the collectives."""
-    places_model = False
-    """Whether `wrap` moves the model to its device, because all of it may not fit there."""
-    clips = False
-    """Whether `update` clips the gradient, because it adds that of other batches first."""
-    steady_optimizers = True
-    """Whether an optimizer's state changes only inside `update`."""
+    topology = Topology()
 
-    group: Group
-    """The processes that share each batch."""
+    @property
+    def group(self) -> Group:
+        return self.topology.world
 
-    def join(self) -> Group:
+    def join(self) -> Topology:
+        """Find the other processes."""
         if launched_size() > 1:
             raise SurefootError(
                 f'strategy="{self.name}" was started on {launched_size()} processes, which would '
                 'all write to one folder. Use strategy="ddp", or start one process.'
             )
-        self.group = Group()
-        return self.group
+        return self.topology
 
-    def wrap(self, module: nn.Module, job: Job) -> Callable[..., Any]:
-        """Wrap the module that holds the model and runs the loss. It may swap the parameters."""
-        return module.forward  # it has no hooks, and looking for them takes time
+    def building(self) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the function that builds the model."""
+        return contextlib.nullcontext()
 
-    def attach(self, learners: Sequence[Learner]) -> None:
-        """Take the optimizers, which were built on the wrapped model."""
+    def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+        """Put the model on its device, or refuse the job. It may swap the parameters.
 
-    def conditions(self) -> dict[str, Any]:
-        """Options that change the bits. "repeatable": False means that no resume keeps them."""
-        return {}
+        `module` holds the model and runs the loss. Returns what to call in its place.
+        """
+        if job.moves_model:
+            job.model.to(job.device)
+        return module
 
-    def loading(self, loading: Loading, seed: int, session: Session) -> tuple[Loading, int]:
-        """How this process makes batches, and the seed of its samples and random numbers."""
-        return loading, seed
-
-    def plan(self, target: Target, data: dict[str, Any]) -> tuple[Target, dict[str, Any]]:
-        """How far the run goes, and the description of its data that a resume compares."""
-        return target, data
+    def start(self, fit: Fit) -> Started:
+        """Take the optimizers, and open this process's batches."""
+        feed = open_feed(fit.data, fit.loading, fit.seed, self.topology.batch)
+        return Started(feed, fit.seed, fit.target, feed.describe())
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """The state to save. An engine with a layout of its own puts `Entry`s in."""
+        """The state to save. An engine that keeps some itself puts an `Entry` in its place."""
         return entries
 
-    def resume(self, session: Session) -> int:
-        """Called after each restore and rollback. Returns the step to go on from."""
-        return session.step
+    def resume(self, context: Context) -> int:
+        """Called after each restore and rollback. Returns how many steps to jump ahead."""
+        return 0
 
-    def begin(self, learner: Learner, batch: Batch) -> None:
-        """Start a step. Only the learner's parameters require gradients."""
-
-    def micro_batch(self, part: MicroBatch, last: bool) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds one forward and backward pass. `last` is this process's last in the step."""
-        return _NO_CONTEXT
+    def micro_batches(self, trainable: Trainable, batch: Batch) -> Iterator[MicroBatch]:
+        """Begin a step. The caller does each one's forward and backward pass before the next."""
+        return iter(batch.micro_batches)
 
     def evaluating(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds a pass over data without gradients."""
-        return _NO_CONTEXT
+        return contextlib.nullcontext()
 
     def backward(self, loss: Tensor, scale: float) -> None:
-        """Add `scale` times the loss's gradient to a sum over all micro-batches and processes."""
-        direct.backward(loss if scale == 1 else loss * scale)
+        """Add `scale` times the loss's gradient to a sum. With 0, a NaN adds nothing either."""
+        if scale != 0:
+            (loss if scale == 1 else loss * scale).backward()
 
-    def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
-        """End the backward passes of a step.
+    def norm(self, trainable: Trainable, norm_type: float) -> Tensor | float:
+        """Finish the sum over all processes, and give its norm: non-finite if any part of it is."""
+        return total_norm(trainable.gradients(), norm_type)
 
-        An engine that talks here anyway can return every process's `note()`, a small JSON value,
-        by rank. That saves the step a collective of its own.
-        """
-        return None
+    def update(self, trainable: Trainable, gradient: Gradient) -> Update:
+        """Apply the sum, and move the schedule on."""
+        _torch.scale_each(trainable.gradients(), gradient.scale * gradient.clipping)
+        trainable.optimizer.step()
+        trainable.advance()
+        return Update()
 
-    def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor | float:
-        """The norm of that sum, the same on every process. Non-finite if any part of it is."""
-        gradients = [grad for p in learner.parameters if (grad := p.grad) is not None]
-        if learner.joins_gradients and gradients and not any(map(_is_sparse, gradients)):
-            joined = _flatten_dense_tensors(gradients)
-            return joined.dot(joined).item() ** 0.5
-        return total_norm(gradients, norm_type)
+    def discard(self, trainable: Trainable, *, rollback: bool = False) -> Update:
+        """Drop the sum, if there is one. The step is skipped, unless a rollback follows."""
+        if rollback:
+            trainable.drop_gradients()
+        else:
+            trainable.advance()
+        return Update()
 
-    def update(self, learner: Learner, factor: float, session: Session, totals: Any) -> int:
-        """Apply the sum times `factor`, advance the learner, and return the step reached."""
-        if factor != 1:
-            gradients = [grad for p in learner.parameters if (grad := p.grad) is not None]
-            if gradients:
-                torch._foreach_mul_(gradients, factor)
-        direct.step(learner.optimizer)
-        learner.advance()
-        return session.step + 1
-
-    def skip(self, learner: Learner, session: Session) -> int:
-        """Drop the sum, if a step was begun, and return the step reached."""
-        learner.advance()
-        return session.step + 1
-
-    def abandon(self, learner: Learner) -> None:
-        """Forget any step under way, because a rollback follows."""
-        for parameter in learner.parameters:
-            parameter.grad = None
-
-    def report(self, values: dict[str, Any]) -> None:
-        """Add to the values that are logged when the step advances."""
-
-    def close(self) -> None:
-        """End whatever this start of the run began."""
+    def close(self, ending: Ending) -> None:
+        """End whatever `start` began."""
 
 
 def total_norm(gradients: list[Tensor], norm_type: float) -> Tensor:
-    """The value that `clip_grad_norm_` computes, without its per-call sorting of tensors."""
-    if not gradients:
-        return torch.zeros(())
+    """The value that `clip_grad_norm_` computes."""
     dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-    norms = torch._foreach_norm(dense, norm_type)
-    if not dense[0].is_cpu:
-        norms = tuple(norm.to(dense[0].device) for norm in norms)
-    return torch.linalg.vector_norm(torch.stack(norms), norm_type)
+    return nn.utils.get_total_norm(dense, norm_type)
+
+
+def graph(loss: Tensor) -> set[Any]:
+    """The nodes that the loss's backward pass will run."""
+    nodes, pending = set(), [loss.grad_fn]
+    while pending:
+        if (node := pending.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            pending += [child for child, _ in node.next_functions]
+    return nodes
+
+
+@contextlib.contextmanager
+def adding_nothing_if(idle: bool, loss: Tensor) -> Iterator[None]:
+    """Make a backward pass add zeros, for an engine whose other processes wait for its collectives.
+
+    Scaling the loss by 0 would not do: 0 times NaN is NaN.
+    """
+
+    def zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
+
+    # A node with a `variable` is where a parameter's gradient is accumulated.
+    nodes = graph(loss) if idle else ()
+    hooks = [node.register_prehook(zeros) for node in nodes if hasattr(node, "variable")]
+    try:
+        yield
+    finally:
+        for hook in hooks:
+            hook.remove()

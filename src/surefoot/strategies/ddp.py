@@ -1,18 +1,19 @@
 """Data parallel: a whole model on each process, and one sum of gradients a step."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from surefoot.arguments import positive
 from surefoot.data import Batch, MicroBatch
-from surefoot.group import Group, join
-from surefoot.run.options import positive
-from surefoot.strategies.base import Job, Learner, Strategy
-from surefoot.strategies.flat import BUCKET_BYTES
-from surefoot.strategies.reducer import Reducer
+from surefoot.group import Topology, join
+from surefoot.strategies.base import Strategy, adding_nothing_if
+from surefoot.strategies.exchange.buckets import BUCKET_BYTES
+from surefoot.strategies.exchange.reducer import Reducer
 from surefoot.strategies.replicas import SavedBuffers, replicate
+from surefoot.strategies.values import Ending, Fit, Job, Started, Trainable
 
 
 class DDP(Strategy):
@@ -23,60 +24,59 @@ class DDP(Strategy):
     def __init__(self, bucket_mb: float = BUCKET_BYTES / 2**20) -> None:
         self._bucket_mb = positive("bucket_mb", bucket_mb)
         self._reducers: dict[str, Reducer] = {}
-        self._reducer: Reducer | None = None
 
-    def join(self) -> Group:
-        self.group = join()
-        return self.group
+    def join(self) -> Topology:
+        self.topology = Topology.replicated(join())
+        return self.topology
 
-    def wrap(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+    def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+        super().materialise(module, job)
         if self.group.size > 1:
             replicate(job.model, self.group, job.device)
         self._job, self._buffers = job, SavedBuffers(job.model)
         # Its backward pass has collectives, which must all be made, and ours must not cut in.
         synchronised = any(isinstance(m, nn.SyncBatchNorm) for m in job.model.modules())
-        self.always_backward = synchronised and self.group.size > 1
+        self._synchronised = synchronised and self.group.size > 1
         return module
 
-    def conditions(self) -> dict[str, Any]:
-        return {"bucket_mb": self._bucket_mb} if self.group.size > 2 else {}
+    def start(self, fit: Fit) -> Started:
+        # Two numbers have the same sum in either order.
+        conditions = {"bucket_mb": self._bucket_mb} if self.group.size > 2 else {}
+        return replace(super().start(fit), conditions=conditions)
 
-    def begin(self, learner: Learner, batch: Batch) -> None:
-        if self.group.size == 1:
-            return
-        if learner.name not in self._reducers:
+    def micro_batches(self, trainable: Trainable, batch: Batch) -> Iterator[MicroBatch]:
+        self._trainable = trainable
+        yield from batch.micro_batches[:-1]
+        if self.group.size > 1 and not self._synchronised:
+            self._reducer(trainable).overlap()
+        yield batch.micro_batches[-1]
+
+    def _reducer(self, trainable: Trainable) -> Reducer:
+        if trainable.name not in self._reducers:
             modules = self._job.model.modules()
             tables = (m for m in modules if isinstance(m, nn.Embedding | nn.EmbeddingBag))
             sparse = {table.weight for table in tables if table.sparse}
-            self._reducers[learner.name] = Reducer(
-                learner.parameters, sparse, self.group, self._bucket_mb * 2**20
+            self._reducers[trainable.name] = Reducer(
+                trainable.parameters, sparse, self.topology.replicas, self._bucket_mb * 2**20
             )
-        self._learner, self._reducer = learner, self._reducers[learner.name]
-        self._reducer.reset()
-
-    def micro_batch(self, part: MicroBatch, last: bool) -> contextlib.AbstractContextManager[Any]:
-        if last and self._reducer is not None and not self.always_backward:
-            self._reducer.overlap()
-        return super().micro_batch(part, last)
+        return self._reducers[trainable.name]
 
     def backward(self, loss: Tensor, scale: float) -> None:
-        unused = [p for p in self._learner.parameters if p.grad is None] if scale == 0 else []
-        super().backward(loss, scale)
+        if scale != 0 or not self._synchronised:
+            return super().backward(loss, scale)
+        unused = [p for p in self._trainable.parameters if p.grad is None]
+        with adding_nothing_if(True, loss):
+            (loss * 0).backward()
         for parameter in unused:  # a pass of weight 0 does not count as using them
             parameter.grad = None
+        return None
 
-    def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
-        if self._reducer is None:
-            return None
+    def norm(self, trainable: Trainable, norm_type: float) -> Tensor | float:
+        if self.group.size > 1:
+            self._reducer(trainable).finish()
+            self._buffers.level(self.topology.replicas, self._job.device)
+        return super().norm(trainable, norm_type)
 
-        def mine() -> list[Any]:
-            return [self._buffers.layout(), note()]
-
-        everyone = self._reducer.finish(mine) or self.group.exchange(mine())
-        self._buffers.level([layout for layout, _ in everyone], self.group, self._job.device)
-        return [each for _, each in everyone]
-
-    def close(self) -> None:
-        for reducer in self._reducers.values():
-            reducer.close()
-        self._reducers, self._reducer = {}, None
+    def close(self, ending: Ending) -> None:
+        while self._reducers:
+            self._reducers.popitem()[1].close()

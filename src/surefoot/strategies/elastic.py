@@ -14,34 +14,35 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from surefoot.data import Batch, Loading, MicroBatch
+from surefoot.data import Batch, MicroBatch
 from surefoot.errors import SurefootError
-from surefoot.group import Group, join
-from surefoot.run.session import Session
-from surefoot.strategies.base import Job, Learner, Strategy
-from surefoot.strategies.flat import Flat, partition
+from surefoot.group import Topology, join
+from surefoot.strategies.base import Strategy
+from surefoot.strategies.exchange.buckets import Bucket, partition
+from surefoot.strategies.exchange.tree_sum import Span, TreeSum
 from surefoot.strategies.replicas import SavedBuffers, replicate
-from surefoot.strategies.tree import Span, TreeSum
+from surefoot.strategies.values import Ending, Fit, Job, Started, Trainable
 
 # A sum of gradients: a buffer for each type of parameter, whose tail says which were used.
-Sum = list[Flat]
+Sum = list[Bucket]
 
 
 class Elastic(Strategy):
     def __init__(self, name: str) -> None:
         self.name = name
         self._threads = torch.get_num_threads()
-        self._learner: Learner | None = None
+        self._trainable: Trainable | None = None
         self._spare: list[Sum] = []
         self._unchanged: dict[str, Tensor] = {}
 
-    def join(self) -> Group:
-        self.group = super().join() if self.name == "single" else join()
+    def join(self) -> Topology:
+        self.topology = super().join() if self.name == "single" else Topology.replicated(join())
         # Threads split sums, and torchrun changes their number. This covers building the model.
         torch.set_num_threads(1)
-        return self.group
+        return self.topology
 
-    def wrap(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+    def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+        super().materialise(module, job)
         for name, each in job.model.named_modules():
             if isinstance(each, nn.Embedding | nn.EmbeddingBag) and (each.sparse or each.max_norm):
                 raise SurefootError(
@@ -53,9 +54,9 @@ class Elastic(Strategy):
         self._buffers = SavedBuffers(job.model)
         return module
 
-    def loading(self, loading: Loading, seed: int, session: Session) -> tuple[Loading, int]:
+    def start(self, fit: Fit) -> Started:
         torch.set_num_threads(1)
-        return loading, seed
+        return super().start(fit)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:  # type: ignore[override]
@@ -66,33 +67,31 @@ class Elastic(Strategy):
         finally:
             torch.set_num_threads(threads)
 
-    def begin(self, learner: Learner, batch: Batch) -> None:
+    def micro_batches(self, trainable: Trainable, batch: Batch) -> Iterator[MicroBatch]:
         if batch.indices is None:
             raise SurefootError(
                 "elastic_bits=True needs a data set with a length. A stream or a sampler that "
                 "shards itself gives each process samples of its own. Pass the data set, "
                 "or leave elastic_bits out."
             )
-        if learner is not self._learner:
-            self._learner, self._spare = learner, []
+        if trainable is not self._trainable:
+            self._trainable, self._spare = trainable, []
         self._tree: TreeSum[Sum] = TreeSum(self._add)
         self._unchanged = {name: b.clone() for name, b in self._buffers.named().items()}
-
-    @contextlib.contextmanager
-    def micro_batch(self, part: MicroBatch, last: bool) -> Iterator[None]:  # type: ignore[override]
-        yield
-        if part.samples:
-            leaf = self._room()
-            for flat in leaf:
-                flat.tail.copy_(torch.tensor(flat.take()))
-            self._tree.push((part.index, 1), leaf)
+        for part in batch.micro_batches:
+            yield part
+            if part.samples:
+                leaf = self._room()
+                for flat in leaf:
+                    flat.tail.copy_(torch.tensor(flat.take()))
+                self._tree.push((part.index, 1), leaf)
 
     def _room(self) -> Sum:
-        assert self._learner is not None
+        assert self._trainable is not None
         if self._spare:
             return self._spare.pop()
-        kinds = partition(self._learner.parameters, math.inf)
-        return [Flat(members, tail=len(members), multiple=self.group.size) for members in kinds]
+        kinds = partition(self._trainable.parameters, math.inf)
+        return [Bucket(members, tail=len(members), multiple=self.group.size) for members in kinds]
 
     def _add(self, left: Sum, right: Sum) -> Sum:
         for mine, other in zip(left, right, strict=True):
@@ -100,21 +99,21 @@ class Elastic(Strategy):
         self._spare.append(right)
         return left
 
-    def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
+    def norm(self, trainable: Trainable, norm_type: float) -> Tensor | float:
         spans = [span for span, _ in self._tree.nodes]
-        everyone = self.group.exchange([spans, self._changed_buffer(), note()])
-        if name := next((name for _, name, _ in everyone if name), None):
+        everyone = self.group.exchange([spans, self._changed_buffer()])
+        if name := next((name for _, name in everyone if name), None):
             raise SurefootError(
                 f"The forward pass changed the buffer {name}, so the model's state would depend "
                 "on which process saw which samples. With elastic_bits=True use GroupNorm or "
                 "LayerNorm in place of BatchNorm, or hold the layer in evaluation mode."
             )
         alone = self.group.size == 1
-        total = self._tree.total() if alone else self._total([each for each, _, _ in everyone])
+        total = self._tree.total() if alone else self._total([each for each, _ in everyone])
         for flat in total:
             flat.give(flat.tail.tolist())
         self._spare.append(total)  # free again once this step's update has used it
-        return [each for _, _, each in everyone]
+        return super().norm(trainable, norm_type)
 
     def _total(self, spans: list[list[Span]]) -> Sum:
         mine, size = [node for _, node in self._tree.nodes], self.group.size
@@ -145,6 +144,6 @@ class Elastic(Strategy):
                 return name
         return None
 
-    def close(self) -> None:
-        self._learner, self._spare = None, []
+    def close(self, ending: Ending) -> None:
+        self._trainable, self._spare = None, []
         torch.set_num_threads(self._threads)

@@ -2,21 +2,30 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
+from surefoot import _torch
+from surefoot.arguments import choice, required
 from surefoot.data import Batch, MicroBatch
 from surefoot.errors import SurefootError
-from surefoot.group import Group, join
-from surefoot.run.session import Session
-from surefoot.strategies.base import Job, Learner, Strategy, total_norm
-from surefoot.strategies.reducer import Reducer
+from surefoot.group import Topology, join
+from surefoot.strategies.base import Strategy, adding_nothing_if, total_norm
+from surefoot.strategies.exchange.reducer import Reducer
+from surefoot.strategies.initialise import Initialiser
+from surefoot.strategies.mesh import Layout
+from surefoot.strategies.mixed_precision import gathering_policy
 from surefoot.strategies.replicas import SavedBuffers, replicate
 from surefoot.strategies.sharded import Sharded
+from surefoot.strategies.tensor_parallel import TensorParallel, styles
+from surefoot.strategies.values import Ending, Fit, Gradient, Job, Started, Trainable, Update
 
 
 class FSDP(Strategy):
@@ -28,29 +37,42 @@ class FSDP(Strategy):
 
     name = "fsdp"
 
-    def __init__(self, blocks: bool = True) -> None:
+    def __init__(
+        self,
+        blocks: bool = True,
+        *,
+        replicas: int = 1,
+        tensor: int = 1,
+        plan: Mapping[str, str] | None = None,
+        build: str = "whole",
+    ) -> None:
         if not isinstance(blocks, bool):
             raise SurefootError(f"fsdp's blocks must be true or false, not {blocks!r}.")
-        self._by_blocks = blocks
+        if not isinstance(plan, Mapping | None):
+            raise SurefootError(f"fsdp's plan is a dict from module names to styles, not {plan!r}.")
+        self._by_blocks, self._plan = blocks, plan
+        self._axes = required("replicas", replicas), required("tensor", tensor)
+        self._builds_sharded = choice("build", build, ("whole", "sharded")) == "sharded"
         self._sharded: Sharded | None = None
+        self._tensor_parallel: TensorParallel | None = None
         self._awaits_backward = False
 
-    def join(self) -> Group:
-        self.group = join()
-        self.always_backward = self.places_model = self.group.size > 1
-        return self.group
+    def join(self) -> Topology:
+        world = join()
+        self._layout = Layout.of(world.size, *self._axes)
+        self.topology = self._layout.topology(world)
+        return self.topology
 
-    def conditions(self) -> dict[str, Any]:
-        return {"blocks": self._by_blocks}
+    def building(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.device("meta") if self._builds_sharded else super().building()
 
-    def wrap(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+    def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+        initialiser = Initialiser(job.model, job.seed, job.loaded) if self._builds_sharded else None
         if self.group.size == 1:
-            return module
-        _refuse_what_cannot_be_sharded(job.model)
-        replicate(job.model, self.group, job.device)
-        # One kernel cannot take both sharded and plain tensors.
-        self.fused_optimizers = all(parameter.ndim for parameter in job.model.parameters())
-        sharded = self._sharded = Sharded(job.model, self.group, job.device, blocks=self._by_blocks)
+            if initialiser is not None:
+                initialiser.fill(job.model)
+            return super().materialise(module, job)
+        sharded = self._sharded = self._shard(job, initialiser)
         self._job, self._buffers = job, SavedBuffers(job.model)
         self._parameters = list(job.model.parameters())
 
@@ -62,27 +84,53 @@ class FSDP(Strategy):
 
         return call
 
-    def attach(self, learners: Sequence[Learner]) -> None:
-        for learner in learners if self._sharded else ():
-            if isinstance(learner.optimizer, torch.optim.Adafactor):
+    def _shard(self, job: Job, initialiser: Initialiser | None) -> Sharded:
+        """The whole model may not fit on the device, so each block moves as it is sharded."""
+        model, size = job.model, self._layout.tensor
+        _refuse_what_cannot_be_sharded(model)
+        split = styles(model, self._plan, size) if size > 1 else {}
+        replicate(model, self.group, job.device)
+        data_mesh, tensor_mesh = self._layout.meshes(self.group, job.device)
+        if tensor_mesh is not None:
+            self._tensor_parallel = TensorParallel(split, tensor_mesh)
+        policy = gathering_policy(model, job.precision)
+
+        def shard(unit: nn.Module) -> None:
+            if initialiser is not None:
+                initialiser.fill(unit)
+            whole = [p for p in unit.parameters() if not isinstance(p, DTensor)]
+            for p in whole:
+                p.data = p.data.contiguous() if p.ndim else p.data.to(job.device)
+            scalars = {p for p in whole if not p.ndim}
+            del whole  # so that each layer's memory is freed as it is split
+            if self._tensor_parallel is not None:
+                self._tensor_parallel.split(unit)
+            fully_shard(unit, mesh=data_mesh, mp_policy=policy, ignored_params=scalars or None)
+
+        return Sharded(model, self.topology.batch, job.device, shard, blocks=self._by_blocks)
+
+    def start(self, fit: Fit) -> Started:
+        for trainable in fit.trainables if self._sharded else ():
+            if isinstance(trainable.optimizer, torch.optim.Adafactor):
                 raise SurefootError(
                     "Adafactor's factored moments cannot be sharded by rows. "
                     'Use strategy="ddp", or another optimizer.'
                 )
+        layout = self._layout
+        conditions = {"replicas": layout.replicas, "tensor": layout.tensor, "plan": self._plan}
+        return replace(super().start(fit), conditions={"blocks": self._by_blocks, **conditions})
 
-    def begin(self, learner: Learner, batch: Batch) -> None:
-        if self._sharded is not None:
-            self._sharded.used.clear()
-            self._scalars = [p for p in learner.parameters if not isinstance(p, DTensor)]
-
-    @contextlib.contextmanager
-    def micro_batch(self, part: MicroBatch, last: bool) -> Iterator[None]:  # type: ignore[override]
-        self._awaits_backward = True
-        try:
-            yield
-            if self._awaits_backward and self._sharded is not None:
+    def micro_batches(self, trainable: Trainable, batch: Batch) -> Iterator[MicroBatch]:
+        if self._sharded is None:
+            yield from batch.micro_batches
+            return
+        self._sharded.used.clear()
+        self._scalars = [p for p in trainable.parameters if not isinstance(p, DTensor)]
+        for part in batch.micro_batches:
+            self._awaits_backward = True
+            yield part
+            if self._awaits_backward:
                 self._sharded.backward(None)  # the others' passes may still need this process
-        finally:
             self._awaits_backward = False
 
     def backward(self, loss: Tensor, scale: float) -> None:
@@ -91,48 +139,57 @@ class FSDP(Strategy):
         self._awaits_backward = False
         self._sharded.counts_use = scale != 0
         unused = [p for p in self._scalars if p.grad is None and scale == 0]
-        self._sharded.backward(loss * scale)
+        with adding_nothing_if(scale == 0, loss):
+            self._sharded.backward(loss * scale)
         for parameter in unused:
             parameter.grad = None
         return None
 
-    def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
-        if self._sharded is None:
-            return None
+    def _finish_sum(self, sharded: Sharded) -> None:
         if self._scalars:  # FSDP cannot shard these, so every process has them
-            Reducer(self._scalars, (), self.group, math.inf).finish(list)
+            Reducer(self._scalars, (), self.group, math.inf).finish()
             for grad in (p.grad for p in self._scalars if p.grad is not None):
                 grad /= self.group.size
-        used = self._sharded.used
-        mine = "".join("01"[parameter in used] for parameter in self._parameters)
-        everyone = self.group.exchange([mine, self._buffers.layout(), note()])
-        self._buffers.level([layout for _, layout, _ in everyone], self.group, self._job.device)
-        for index, parameter in enumerate(self._parameters):
+        if self._tensor_parallel is not None:
+            self._refuse_partial(self._tensor_parallel.finish_sum(self._parameters))
+        used = self.group.max([parameter in sharded.used for parameter in self._parameters])
+        self._buffers.level(self.group, self._job.device)
+        for parameter, is_used in zip(self._parameters, used, strict=True):
             # Zeros would still move it, through weight decay and momentum.
-            if parameter.ndim and not any(flags[index] == "1" for flags, _, _ in everyone):
+            if parameter.ndim and not is_used:
                 parameter.grad = None
-        return [each for _, _, each in everyone]
 
-    def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor | float:
+    def _refuse_partial(self, differs: list[bool]) -> None:
+        named = zip(self._job.model.named_parameters(), self.group.max(differs), strict=True)
+        for (name, _), is_partial in named:
+            if is_partial:
+                raise SurefootError(
+                    f"The gradient of {name} differs between tensor-parallel processes. If it is "
+                    "used between a colwise and a rowwise layer, add its module to the plan as "
+                    '"replicated_with_grad_allreduce". Otherwise leave tensor out.'
+                )
+
+    def norm(self, trainable: Trainable, norm_type: float) -> Tensor | float:
         if self._sharded is None:
-            return super().gradient_norm(learner, norm_type)
-        gradients = [g for g in _local_gradients(learner) if g.numel() and g.ndim]
-        if self.group.rank == 0:
-            gradients += [p.grad for p in self._scalars if p.grad is not None]
+            return super().norm(trainable, norm_type)
+        self._finish_sum(self._sharded)
+        holds = partial(self._layout.holds_first_copy, self.group.rank)
+        gradients = [g for g in _local(filter(holds, trainable.gradients())) if g.numel()]
         norms = self.group.exchange(float(total_norm(gradients, norm_type)))
         norm = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64), norm_type)
-        return (norm * self.group.size).float()
+        return (norm * self.topology.batch.size).float()
 
-    def update(self, learner: Learner, factor: float, session: Session, totals: Any) -> int:
-        factor *= self.group.size
-        if factor != 1 and (gradients := _local_gradients(learner)):
-            torch._foreach_mul_(gradients, factor)
-        return super().update(learner, 1, session, totals)
+    def update(self, trainable: Trainable, gradient: Gradient) -> Update:
+        factor = gradient.scale * gradient.clipping * self.topology.batch.size
+        _torch.scale_each(_local(trainable.gradients()), factor)
+        return super().update(trainable, replace(gradient, scale=1, clipping=1))
+
+    def close(self, ending: Ending) -> None:
+        self._awaits_backward = False  # an error may have come between the two passes
 
 
-def _local_gradients(learner: Learner) -> list[Tensor]:
-    gradients = (p.grad for p in learner.parameters if p.grad is not None)
-    return [grad.to_local() if isinstance(grad, DTensor) else grad for grad in gradients]
+def _local(tensors: Iterable[Tensor]) -> list[Tensor]:
+    return [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
 
 
 def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:

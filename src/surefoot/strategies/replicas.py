@@ -7,10 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from surefoot import _torch
 from surefoot.checkpoint.tensors import is_distributed
 from surefoot.errors import SurefootError
 from surefoot.group import Group
-from surefoot.strategies.flat import BUCKET_BYTES, partition
+from surefoot.strategies.exchange.buckets import BUCKET_BYTES, partition
 
 
 def replicate(model: nn.Module, group: Group, device: torch.device) -> None:
@@ -49,13 +50,11 @@ class SavedBuffers:
     """The buffers that a checkpoint holds. The others are caches, and may differ by process."""
 
     def __init__(self, model: nn.Module) -> None:
-        slots = [
-            (f"{path}.{name}".lstrip("."), module._buffers, name)
+        self._slots = [
+            (f"{path}.{name}".lstrip("."), _torch.buffer_table(module), name)
             for path, module in model.named_modules()
-            for name in module._buffers
-            if name not in module._non_persistent_buffers_set
+            for name in _torch.saved_buffer_names(module)
         ]
-        self._slots = slots
 
     def named(self) -> dict[str, Tensor]:
         # Looked up each time, as a forward pass may put another tensor in a buffer's place.
@@ -65,13 +64,12 @@ class SavedBuffers:
     def __call__(self) -> list[Tensor]:
         return list(self.named().values()) if self._slots else []
 
-    def layout(self) -> int:
-        """A digest of their shapes, to send with something else."""
-        return hash(tuple(buffer.shape for buffer in self())) & 0xFFFFFFFF
-
-    def level(self, layouts: Sequence[int], group: Group, device: torch.device) -> None:
-        """Take the first process's values, which checkpoints hold. `layouts` are everyone's."""
-        if len(set(layouts)) > 1:  # gloo would fill a larger buffer only in part, and say nothing
+    def level(self, group: Group, device: torch.device) -> None:
+        """Take the first process's values, which are the ones that checkpoints hold."""
+        if group.size == 1 or not self._slots:
+            return
+        shapes = group.exchange(hash(tuple(buffer.shape for buffer in self())))
+        if len(set(shapes)) > 1:  # gloo would fill a larger buffer only in part, and say nothing
             found = group.gather({key: buffer.shape for key, buffer in self.named().items()})
             name = next(k for k, _, _ in self._slots if len({each.get(k) for each in found}) > 1)
             raise SurefootError(
@@ -100,5 +98,7 @@ def share(tensors: Sequence[Tensor], device: torch.device) -> None:
 
 
 def _writable(tensor: Tensor) -> bool:
+    if tensor.is_meta:
+        return False
     steps = zip(tensor.stride(), tensor.shape, strict=True)
     return tensor.numel() > 0 and (tensor.is_contiguous() or all(s or n == 1 for s, n in steps))

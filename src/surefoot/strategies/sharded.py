@@ -7,20 +7,18 @@ processes say which one they want, and each helps to gather whatever any of them
 
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
+from surefoot import _torch
 from surefoot.errors import SurefootError
 from surefoot.group import Group
+from surefoot.strategies.base import graph
 from surefoot.strategies.blocks import repeated_blocks
 
 _USED_WHILE_SHARDED = (
@@ -42,22 +40,25 @@ class _Root(nn.Module):
 
 
 class Sharded:
-    def __init__(self, model: nn.Module, group: Group, device: torch.device, *, blocks: bool):
+    def __init__(
+        self,
+        model: nn.Module,
+        group: Group,
+        device: torch.device,
+        shard: Callable[[nn.Module], None],
+        *,
+        blocks: bool,
+    ) -> None:
+        """`shard` calls `fully_shard` on one unit. `group` is those that share out a batch."""
         self.used: set[Tensor] = set()
         """The sharded parameters that this process has added a gradient to."""
         self.counts_use = True
         self._group, self._device = group, device
         self._blocks: list[Any] = _separable(model) if blocks else []
         self._root: Any = _Root(model)
-        scalars = {parameter for parameter in model.parameters() if parameter.ndim == 0}
-        for parameter in model.parameters():
-            # FSDP moves the rest a block at a time, so the whole never has to fit on the device.
-            parameter.data = parameter.data.to(device) if parameter in scalars else parameter.data
-            parameter.data = parameter.data.contiguous()
-        mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         units: list[Any] = [*self._blocks, self._root]
         for unit in units:
-            fully_shard(unit, mesh=mesh, ignored_params=scalars or None)
+            shard(unit)
         self._fills_unused = hasattr(self._root, "set_reduce_scatter_unused_params")
         if self._fills_unused:
             units[-1].set_reduce_scatter_unused_params(True)
@@ -65,6 +66,7 @@ class Sharded:
         inside = {module for block in self._blocks for module in block.modules()}
         self._unseen = {block: _slots(block.modules()) for block in self._blocks}
         self._unseen[self._root] = _slots(m for m in self._root.modules() if m not in inside)
+        self._shards = {shard for slots in self._unseen.values() for _, _, shard in slots}
         self._whole: list[Tensor] = []
         for index, block in enumerate(self._blocks):
             self._hook(index, block)
@@ -164,7 +166,7 @@ class Sharded:
         for slot in self._unseen[unit]:
             owner, name, sharded = slot
             if sharded.requires_grad:
-                self._whole.append(whole := owner._parameters[name])
+                self._whole.append(whole := _torch.parameter_table(owner)[name])
                 whole.register_post_accumulate_grad_hook(partial(self._note_use, sharded))
             else:
                 unseen.append(slot)
@@ -190,9 +192,9 @@ class Sharded:
 
     def backward(self, loss: Tensor | None) -> None:
         """Add the mean of the processes' gradients to the shards'. None has nothing to add."""
-        nodes = set() if loss is None else set(_graph(loss))
+        nodes = set() if loss is None else graph(loss)
         leaves = {node.variable for node in nodes if hasattr(node, "variable")}
-        if any(isinstance(leaf, DTensor) for leaf in leaves):
+        if not self._shards.isdisjoint(leaves):
             raise SurefootError(_USED_WHILE_SHARDED)
         route = None if loss is None else self._route(nodes)
         while self._ask(None, route):
@@ -209,7 +211,7 @@ class Sharded:
     def _route(self, nodes: set[Any]) -> int:
         """A digest of where the backward pass will gather and reduce blocks, in order."""
         stops = [n for n in nodes if n in self._outputs or "RegisterPostBackward" in n.name()]
-        stops.sort(key=lambda node: node._sequence_nr())
+        stops.sort(key=_torch.creation_order)
         return zlib.crc32(repr([self._outputs.get(node) for node in stops]).encode())
 
     def _backward_alone(self, loss: Tensor | None, leaves: set[Tensor]) -> None:
@@ -258,14 +260,4 @@ def _slots(modules: Any) -> list[tuple[Any, str, Tensor]]:
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def _graph(loss: Tensor) -> Iterator[Any]:
-    seen, pending = {None}, [loss.grad_fn]
-    while pending:
-        node: Any = pending.pop()
-        if node not in seen:
-            seen.add(node)
-            pending += [child for child, _ in node.next_functions]
-            yield node
+    return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor)]

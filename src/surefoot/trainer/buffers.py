@@ -5,10 +5,13 @@ import operator
 import torch
 from torch import Tensor, nn
 
+from surefoot import _torch
+
 
 class BufferBackup:
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [(m._buffers, name) for m in model.modules() for name in m._buffers]
+        tables = map(_torch.buffer_table, model.modules())
+        self._slots = [(table, name) for table in tables for name in table]
         self._seen: list[Tensor | None] = []
         self._live: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -22,8 +25,8 @@ class BufferBackup:
             # Through .data, so that putting values back does not upset autograd's checks.
             self._live = [buffer.data for buffer in current if buffer is not None]
             self._copies = [buffer.clone() for buffer in self._live]
-        elif self._live:
-            torch._foreach_copy_(self._copies, self._live)
+        else:
+            _torch.copy_each(self._copies, self._live)
 
     def put_back(self) -> None:
         for (owner, name), buffer in zip(self._slots, self._seen, strict=False):

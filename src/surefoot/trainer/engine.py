@@ -1,20 +1,25 @@
 """The model on its device and under its strategy: what fitting and inference both need."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from surefoot.arguments import choice, count, positive
+from surefoot.checkpoint.tensors import is_finite, shard_of
 from surefoot.errors import SurefootError
-from surefoot.run.options import choice, count, positive
-from surefoot.strategies import Job, Strategy
+from surefoot.group.gpus import refuse_shared_gpus
+from surefoot.strategies.base import Strategy
+from surefoot.strategies.values import Job, Trainable
+from surefoot.trainer.first_weights import materialise_from
 from surefoot.trainer.guard import Spike, parse_spike
 from surefoot.trainer.metrics import Metrics, check_metrics
-from surefoot.trainer.modes import pick_device
-from surefoot.trainer.passes import AUTOCAST, LossModule, Passes
-from surefoot.trainer.phases import Stage
+from surefoot.trainer.modes import Modes, pick_device
+from surefoot.trainer.passes import AUTOCAST, LossModule, Pass, Passes
+from surefoot.trainer.phases import BuiltPhase
+from surefoot.trainer.totals import Totals, combine, read
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class Settings:
     """None: at the end of each epoch."""
     metrics: dict[str, Any]
     patience: int | None
+    ema: float | None
     clip_norm: float | None
     clip_norm_type: float
     precision: str
@@ -51,6 +57,8 @@ class Settings:
                 "elastic_bits=True needs a micro_batch_size, so that batches are split the same "
                 "way on any number of processes."
             )
+        if given["ema"] is not None and positive("ema", given["ema"]) >= 1:
+            raise SurefootError(f"ema is a decay below 1, such as 0.999, not {given['ema']!r}.")
         given.update(
             eval_every=None if every == "epoch" else count('eval_every, if not "epoch",', every),
             metrics=check_metrics(given["metrics"]),
@@ -67,53 +75,81 @@ def _infinity(value: object) -> object:
     return float("inf") if value == "inf" else value
 
 
-def _are_small(parameters: Sequence[nn.Parameter]) -> bool:
-    """Whether copying their gradients into one tensor takes less time than a norm of each."""
-    plain = (type(p) is nn.Parameter and p.is_cpu and p.dtype is torch.float32 for p in parameters)
-    return all(plain) and sum(p.numel() for p in parameters) <= 2**15
-
-
 class Engine:
     def __init__(
-        self, model: nn.Module, strategy: Strategy, stages: Sequence[Stage], settings: Settings
+        self,
+        model: nn.Module,
+        strategy: Strategy,
+        phases: Sequence[BuiltPhase],
+        settings: Settings,
+        seed: int,
+        init_from: Any,
     ) -> None:
-        self.model, self.strategy, self.stages, self.settings = model, strategy, stages, settings
-        self.group = strategy.group
+        self.model, self.strategy, self.phases, self.settings = model, strategy, phases, settings
+        self.topology = strategy.topology
         self.device = pick_device(settings.device, model)
-        if settings.device is not None and not strategy.places_model:
-            model.to(self.device)
+        if settings.device in ("auto", "cuda"):
+            refuse_shared_gpus(self.topology.world, self.device)
         job = Job(
             model=model,
             device=self.device,
+            moves_model=settings.device is not None,
             precision=settings.precision,
             batch_size=settings.batch_size,
             micro_batch_size=settings.micro_batch_size,
-            phases=len(stages),
-            batch_loss=any(stage.objective.whole_batch for stage in stages),
+            phases=len(phases),
+            batch_loss=any(phase.objective.whole_batch for phase in phases),
             elastic_bits=settings.elastic_bits,
             spike=settings.spike is not None,
             deterministic=settings.deterministic,
             clip_norm=settings.clip_norm,
             clip_norm_type=settings.clip_norm_type,
+            seed=seed,
         )
+        module = LossModule(model, settings.compile)
+        if init_from is None:
+            wrapped, self.first_weights = strategy.materialise(module, job), ""
+        else:
+            wrapped, self.first_weights = materialise_from(init_from, strategy, module, job)
         self.passes = Passes(
             model,
-            strategy.wrap(LossModule(model, settings.compile), job),
+            wrapped,
             strategy,
             self.device,
             precision=settings.precision,
             checkpointing=settings.activation_checkpointing,
         )
+        self.modes = Modes(model, dropout=settings.dropout)
         self._has_optimizers = False
 
-    def build_optimizers(self) -> None:
+    def trainables(self) -> list[Trainable]:
+        """The optimizers are built at the first call, on the materialised model."""
         if not self._has_optimizers:
-            for stage in self.stages:
-                stage.build(self.model, fuse=self.strategy.fused_optimizers)
-                unclipped = self.settings.clip_norm is None and self.settings.clip_norm_type == 2
-                stage.learner.joins_gradients = unclipped and _are_small(stage.learner.parameters)
-            self.strategy.attach([stage.learner for stage in self.stages])
+            for phase in self.phases:
+                phase.build(self.model)
             self._has_optimizers = True
+        return [phase.trainable for phase in self.phases]
 
     def new_metrics(self) -> Metrics:
-        return Metrics(self.settings.metrics, self.device, self.group)
+        metrics, in_order = self.settings.metrics, self.settings.elastic_bits
+        return Metrics(metrics, self.device, self.topology.batch, in_order=in_order)
+
+    def totals(self, phase: BuiltPhase, result: Pass, samples: int) -> Totals:
+        """Finish a step's sums over the processes, which all get the same numbers."""
+        norm = self.strategy.norm(phase.trainable, self.settings.clip_norm_type)
+        # The one wait for the device in a step: the guard needs these numbers.
+        terms, value = read(result.terms, norm)
+        everyone = self.topology.batch.exchange(terms)
+        totals = combine([term for process in everyone for term in process], samples)
+        return replace(totals, norm=value, norm_dtype=torch.as_tensor(norm).dtype)
+
+    def first_bad_gradient(self) -> str:
+        names = self.topology.world.gather(next(self._bad_gradients(), None))
+        name = next(filter(None, names), None)
+        return f"the gradient of {name}" if name else "the gradients' norm"
+
+    def _bad_gradients(self) -> Iterator[str]:
+        for name, parameter in self.model.named_parameters():
+            grad = parameter.grad
+            if grad is not None and not all(is_finite(part) for _, part in shard_of(grad).parts):
+                yield name

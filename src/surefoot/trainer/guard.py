@@ -1,19 +1,21 @@
 """What to do about bad steps. It decides from the run's state alone, never from when saves came."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from surefoot.arguments import positive, required
 from surefoot.checkpoint.state import Entry
 from surefoot.data import Batch
 from surefoot.errors import SurefootError, TrainingError, nearest
-from surefoot.run.options import positive, required
+from surefoot.trainer.totals import Totals
 
 MOST_SKIPS_IN_A_ROW = 10
 MOST_RETURNS = 5
 _STEPS_TO_FORGET_RETURNS = 100
 WINDOW = "it leads up to a spike"
+AMENDED = "an amendment says so"
 _LEAST_HISTORY = 10
 _FIRST_LOSS_SCALE = 2.0**16
 _STEPS_TO_RAISE_SCALE = 2000
@@ -24,6 +26,19 @@ class Rollback(Exception):
 
     def __init__(self, at_most: int, reason: str) -> None:
         self.at_most, self.reason = at_most, reason
+
+
+@dataclass(frozen=True)
+class Skip:
+    """A step makes no update."""
+
+    reason: str | None = None
+    """None if nothing is wrong: every sample has weight 0, or the fp16 scale was too large."""
+    overflow: bool = False
+
+    @property
+    def is_empty(self) -> bool:
+        return self.reason is None and not self.overflow
 
 
 @dataclass(frozen=True)
@@ -66,7 +81,7 @@ class Guard(Entry):
     def __init__(self, spike: Spike | None, *, fp16: bool, replays: bool = True) -> None:
         self.loss_scale = _FIRST_LOSS_SCALE if fp16 else 1.0
         self.watch_until = 0  # the state is checked after each step up to this one
-        self.condemned: dict[int, str] = {}  # steps that a replay must skip, and why
+        self._planned: dict[int, str] = {}  # steps that a replay must skip, and why
         self._spike, self._fp16 = spike, fp16
         self._replays = replays  # whether going back leads through the same steps again
         self._returns: list[int] = []
@@ -77,7 +92,7 @@ class Guard(Entry):
     def capture(self) -> dict[str, Any]:
         return {
             "skips": self._skips,
-            "condemned": self.condemned,
+            "condemned": self._planned,
             "streak": self._streak,
             "updates": self._updates,
             "recent": self._recent,
@@ -87,13 +102,46 @@ class Guard(Entry):
 
     def restore(self, saved: dict[str, Any]) -> None:
         # What caused a rollback was learnt after its checkpoint, and must outlive it.
-        self.condemned = {**saved["condemned"], **self.condemned}
+        self._planned = {**saved["condemned"], **self._planned}
         self._skips, self._streak, self._updates = saved["skips"], saved["streak"], saved["updates"]
         self._recent, self._since_overflow = saved["recent"], saved["since_overflow"]
         if self._fp16:
             self.loss_scale = saved["loss_scale"] or _FIRST_LOSS_SCALE
 
-    def overflowed(self, loss: float) -> bool:
+    def inherited(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """What the parent's guard learnt was about the parent's next steps."""
+        return {**saved, "condemned": {}, "streak": 0, "updates": 0, "recent": {}}
+
+    def plan(self, skips: Mapping[int, str]) -> None:
+        """Take over what an earlier start decided."""
+        self._planned |= skips
+
+    def planned_skip(self, step: int) -> Skip | None:
+        """A skip that was decided before a rollback."""
+        return Skip(self._planned[step]) if step in self._planned else None
+
+    def doubts(self, totals: Totals) -> bool:
+        """Whether a step should be computed again before it is judged. fp16 overflows by design."""
+        loss = totals.loss
+        if loss is None or not self._replays or math.isfinite(loss + totals.norm):
+            return False
+        return not (self._fp16 and math.isfinite(loss) and self.loss_scale > 1)
+
+    def check(
+        self, step: int, phase: str, totals: Totals, bad_gradient: Callable[[], str]
+    ) -> Skip | None:
+        """Why not to apply a step that has been computed. A spike raises `Rollback`."""
+        loss = totals.loss
+        if loss is None:
+            return Skip()
+        if math.isfinite(loss + totals.norm):
+            self._admit(step, phase, loss)
+            return None
+        if self._overflowed(loss):
+            return Skip(overflow=True)
+        return Skip(f"{bad_gradient() if math.isfinite(loss) else 'the loss'} is not finite")
+
+    def _overflowed(self, loss: float) -> bool:
         """After a non-finite step: lower the fp16 scale, if that can be the cause."""
         if not (self._fp16 and math.isfinite(loss) and self.loss_scale > 1):
             return False
@@ -101,7 +149,7 @@ class Guard(Entry):
         self._since_overflow = 0
         return True
 
-    def admit(self, step: int, phase: str, loss: float) -> None:
+    def _admit(self, step: int, phase: str, loss: float) -> None:
         """A finite step is about to be applied. A spike rolls back instead."""
         if self._spike is not None:
             recent = self._recent.setdefault(phase, [])
@@ -109,7 +157,7 @@ class Guard(Entry):
                 first = max(1, step - self._spike.window + 1)
                 reason = f"its loss, {loss:.4g}, is a spike"
                 window = dict.fromkeys(range(first, step), WINDOW)
-                self.condemned = {**window, **self.condemned, step: reason}
+                self._planned = {**window, **self._planned, step: reason}
                 raise Rollback(first - 1, f"step {step} is skipped, as {reason}.")
             recent.append(loss)
             del recent[: -self._spike.history]
@@ -123,7 +171,7 @@ class Guard(Entry):
     def skipped(self, step: int, batch: Batch, reason: str, *, last: bool) -> None:
         """Count a skip, and stop the run if it is getting nowhere."""
         self._skips.append(step)
-        self._streak += reason != WINDOW
+        self._streak += reason not in (WINDOW, AMENDED)
         if self._streak >= MOST_SKIPS_IN_A_ROW or (last and self._streak and not self._updates):
             raise TrainingError(
                 f"Training stopped at step {step}, after {self._streak} bad steps in a row: "
@@ -131,20 +179,32 @@ class Guard(Entry):
                 "the learning rate with `surefoot branch`. No bad state was saved."
             )
 
+    def emptied(self, step: int, warn: Callable[[str], None], *, last: bool) -> None:
+        """After a step with no weight. A run that never had any is warned, and cannot finish."""
+        if self._updates or not (last or step == MOST_SKIPS_IN_A_ROW):
+            return
+        message = (
+            f"No step up to {step} had any weight, so nothing was trained. Check the weight that "
+            "the loss function returns, and whether every target is masked."
+        )
+        if last:
+            raise TrainingError(message)
+        warn(message)
+
     def spoiled(self, step: int, tensor: str) -> Rollback:
         """The state is non-finite after `step`. Either that step did it, or a replay must look."""
         if not self._replays:
             return self._return(step, tensor)
         if step <= self.watch_until:
-            if step in self.condemned:
+            if step in self._planned:
                 raise TrainingError(
                     f"{tensor} became non-finite in step {step}, though the step was skipped. "
                     "Look for a callback or a hook that changes it. No bad state was saved."
                 )
-            self.condemned = {k: reason for k, reason in self.condemned.items() if k < step}
-            self.condemned[step] = f"it makes {tensor} non-finite"
+            self._planned = {k: reason for k, reason in self._planned.items() if k < step}
+            self._planned[step] = f"it makes {tensor} non-finite"
             self.watch_until = step
-            return Rollback(step - 1, f"step {step} is skipped, as {self.condemned[step]}.")
+            return Rollback(step - 1, f"step {step} is skipped, as {self._planned[step]}.")
         self.watch_until = step
         return Rollback(step - 1, f"{tensor} is not finite by step {step}; replaying to find why.")
 

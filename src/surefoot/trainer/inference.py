@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
-from surefoot.data import Batch, Loading, Purpose, in_order, reseed
+from surefoot.data import Batch, Loading, Purpose, in_order, reseed, to_device
 from surefoot.data.seeds import undisturbed
 from surefoot.errors import SurefootError
 from surefoot.trainer.engine import Engine
 from surefoot.trainer.loss import Info
-from surefoot.trainer.modes import evaluation_mode
 from surefoot.trainer.passes import Pass
 from surefoot.trainer.phases import Objective
 from surefoot.trainer.totals import Term, combine, read
@@ -25,13 +25,26 @@ def _batches(engine: Engine, data: Any, loading: Loading) -> Iterator[Iterator[B
     # One seed for every evaluation, so that random masks and crops do not move the score.
     with (
         undisturbed(),
-        engine.group.naming_failures(),
-        closing(in_order(data, loading, 0, engine.group)) as batches,
+        engine.topology.world.naming_failures(),
+        closing(in_order(data, loading, 0, engine.topology.batch)) as batches,
         torch.no_grad(),
-        evaluation_mode(engine.model),
+        engine.modes.evaluating(),
         engine.strategy.evaluating(),
     ):
         yield batches
+
+
+def named_sets(data: Any) -> dict[str, Any]:
+    """Each data set, by the prefix of its results. One that is alone has none."""
+    if isinstance(data, Mapping) and data and all(isinstance(name, str) for name in data):
+        return {f"{name}/": each for name, each in data.items()}
+    return {"": data}
+
+
+def is_indexed(data: Any) -> bool:
+    """Reading such data changes nothing, whereas a stream may be used up."""
+    dataset = data.dataset if isinstance(data, DataLoader) else data
+    return hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset | Iterator)
 
 
 def evaluate(
@@ -41,21 +54,22 @@ def evaluate(
     loading: Loading,
     info: Info,
     alive: Callable[[], object] = bool,
+    most_batches: int | None = None,
 ) -> dict[str, float]:
     """The weighted means of the loss and stats, and the metrics. `alive` is called each batch."""
     metrics = engine.new_metrics()
     terms: list[Term] = []
     with _batches(engine, data, loading) as batches:
-        for batch in batches:
+        for batch in islice(batches, most_batches):
             alive()
             result = Pass()
             engine.passes.evaluate(objective, batch, info, result)
             terms += result.terms
             metrics.update(result.outputs)
-    everyone = engine.group.gather(read(terms)[0])
+    everyone = engine.topology.batch.gather(read(terms)[0])
     means = combine([term for process in everyone for term in process], 0).means
     computed = metrics.take()
-    if engine.settings.metrics and not computed:
+    if engine.settings.metrics and not computed and most_batches is None:
         raise SurefootError(
             "The metrics were given nothing to measure. Return their arguments from the loss "
             "function, as in surefoot.Loss(loss, outputs=(predictions, targets))."
@@ -83,7 +97,7 @@ def predict(
                         "samples. Return one row for each, along the first dimension."
                     )
                 mine.append((batch.number, part.index, rows))
-    parts = [part for process in engine.group.gather(mine) for part in process]
+    parts = [part for process in engine.topology.batch.gather(mine) for part in process]
     return [row for *_, rows in sorted(parts, key=lambda part: part[:2]) for row in rows]
 
 
@@ -100,7 +114,7 @@ def _rows(returned: Any) -> list[Any]:
         # Copied, as a row cut from a larger tensor would keep all of it in memory.
         return list(returned.to("cpu", copy=True))
     elif isinstance(returned, list) or (isinstance(returned, np.ndarray) and returned.ndim):
-        return [row.cpu() if isinstance(row, Tensor) else row for row in returned]
+        return to_device(list(returned), "cpu")
     raise SurefootError(
         "The prediction function must return one row for each sample: a tensor, an array or a "
         f"list, or a dict or tuple of equally long ones. It returned a {type(returned).__name__}."

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import operator
 from collections.abc import Mapping
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,77 +17,132 @@ from surefoot.group import Group
 
 
 def check_metrics(metrics: Any) -> dict[str, Any]:
+    """The metrics by name, with collections opened."""
     if metrics is None:
         return {}
-    if not hasattr(metrics, "items") or not all(
-        hasattr(metric, "metric_state") for _, metric in metrics.items()
-    ):
+    if not hasattr(metrics, "items"):
         raise SurefootError(
-            'metrics is a dict of torchmetrics objects, such as {"accuracy": BinaryAccuracy()}.'
+            'metrics is a dict of torchmetrics objects, such as {"accuracy": BinaryAccuracy()}, '
+            "or a MetricCollection."
         )
-    return dict(metrics.items())
+    found = {}
+    for name, metric in metrics.items():
+        if hasattr(metric, "metric_state") and not hasattr(metric, "compute_groups"):
+            found[name] = metric
+        else:
+            found |= {f"{name}/{key}": each for key, each in check_metrics(metric or ()).items()}
+    return found
 
 
 class Metrics(Entry):
-    """Every process sees all outputs, in data order, so the state suits any process count."""
+    """Most metrics add up or list what they are given. Each process then feeds its own copy, and
+    the states are merged to compute. Any other is fed all processes' outputs, in data order."""
 
-    def __init__(self, metrics: Mapping[str, Any], device: torch.device, group: Group) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Any], device: torch.device, group: Group, *, in_order: bool
+    ) -> None:
+        """`in_order`: no value's bits may depend on the number of processes."""
         self._metrics = {name: copy.deepcopy(m).to(device) for name, m in metrics.items()}
         self._device, self._group = device, group
-        self._updated = False
+        merges = group.size > 1 and not in_order
+        self._apart = {name: m for name, m in self._metrics.items() if merges and _can_merge(m)}
+        self._together = {name: m for name, m in self._metrics.items() if name not in self._apart}
+        self._everyone: list[dict[str, Any]] = []  # by process, the states of those that are apart
         for metric in self._metrics.values():
             for part in metric.modules():
                 part.sync_on_compute = part._to_sync = part.dist_sync_on_step = False
             metric.reset()
 
     def update(self, outputs: list[tuple[Any, ...]]) -> None:
-        if not self._metrics:
-            return
-        if self._group.size > 1:
+        _feed(self._apart, outputs)
+        if self._together and self._group.size > 1:
             everyone = self._group.gather(to_device(outputs, "cpu"))
             outputs = to_device([each for process in everyone for each in process], self._device)
-        for arguments in outputs:
-            self._updated = True
-            for metric in self._metrics.values():
-                metric.update(*arguments)
+        _feed(self._together, outputs)
 
     def take(self, *, reset: bool = True) -> dict[str, float]:
         """The values since the last reset. One with several numbers gets a key for each."""
-        values: dict[str, float] = {}
-        for name, metric in self._metrics.items() if self._updated else ():
-            _flatten(name, metric.compute(), values)
-            if reset:
-                metric.reset()
-        self._updated &= not reset
+        self.gather()
+        # The first process has had samples whenever any has.
+        values = self._group.first(self._computed) if self._apart else self._computed()
+        for metric in self._metrics.values() if reset else ():
+            metric.reset()
         return values
 
-    def _parts(self) -> dict[str, Any]:
-        return {
-            f"{name}.{path}": part
-            for name, metric in self._metrics.items()
-            for path, part in metric.named_modules()
-            if hasattr(part, "metric_state")
-        }
+    def _computed(self) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for name, metric in self._metrics.items():
+            if name in self._apart:
+                metric = copy.deepcopy(metric)
+                self._load(metric, [states[f"{name}."] for states in self._everyone])
+            if any(part._update_count for part in _parts({name: metric}).values()):
+                _flatten(name, metric.compute(), values)
+        return values
+
+    def gather(self) -> None:
+        if self._apart:
+            self._everyone = self._group.gather(to_device(_states(self._apart), "cpu"))
 
     def capture(self) -> dict[str, Any]:
-        state = {}
-        for name, part in self._parts().items():
-            state[name] = {"count": part._update_count, "values": dict(part.metric_state)}
-            for key, value in part.metric_state.items():
-                joins = getattr(part._reductions[key], "__name__", None) == "dim_zero_cat"
-                if joins and _joinable(value):
-                    # One tensor, not one for each step of the epoch.
-                    state[name]["values"][key] = [torch.cat(value)]
-        return {"updated": self._updated, "parts": state}
+        # Not merged: the bits of a sum would then depend on when the saves came.
+        return {"parts": _states(self._together), "processes": self._everyone}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self._updated = saved["updated"]
-        for name, part in self._parts().items():
-            part.reset()
-            if name in saved["parts"]:
-                part._update_count = saved["parts"][name]["count"]
-                for key, value in materialise(saved["parts"][name]["values"]).items():
-                    setattr(part, key, to_device(value, self._device))
+        apart, everyone = _parts(self._apart), [saved["parts"], *saved.get("processes", ())]
+        for name, part in _parts(self._metrics).items():
+            states = [states[name] for states in everyone if name in states]
+            mine = states[self._group.rank :: self._group.size] if name in apart else states
+            self._load(part, materialise(mine))
+
+    def _load(self, part: Any, states: list[dict[str, Any]]) -> None:
+        part.reset()
+        part._update_count = sum(state["count"] for state in states)
+        for key in states[0]["values"] if states else ():
+            merged = reduce(operator.add, (state["values"][key] for state in states))
+            setattr(part, key, to_device(merged, self._device))
+
+
+def _feed(metrics: Mapping[str, Any], outputs: list[tuple[Any, ...]]) -> None:
+    for metric in metrics.values():
+        for arguments in outputs:
+            metric.update(*arguments)
+
+
+def _parts(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Each metric, and those that it wraps."""
+    return {
+        f"{name}.{path}": part
+        for name, metric in metrics.items()
+        for path, part in metric.named_modules()
+        if hasattr(part, "metric_state")
+    }
+
+
+def _states(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    states = {}
+    for name, part in _parts(metrics).items():
+        states[name] = {"count": part._update_count, "values": dict(part.metric_state)}
+        for key, value in part.metric_state.items():
+            if _reduction(part, key) == "dim_zero_cat" and _joinable(value):
+                # One tensor, not one for each step of the epoch.
+                states[name]["values"][key] = [torch.cat(value)]
+    return states
+
+
+def _can_merge(metric: Any) -> bool:
+    """Whether `+` on the states of two copies gives the state of one that was fed everything."""
+    if metric.full_state_update or len(_parts({"": metric})) > 1:
+        return False
+    return all(
+        _reduction(metric, key) == "dim_zero_cat"
+        if isinstance(start, list)
+        else _reduction(metric, key) == "dim_zero_sum" and not start.any()
+        for key, start in metric._defaults.items()
+    )
+
+
+def _reduction(part: Any, key: str) -> str | None:
+    return getattr(part._reductions[key], "__name__", None)
 
 
 def _joinable(value: Any) -> bool:

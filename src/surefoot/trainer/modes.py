@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
+from surefoot import _torch
 from surefoot.checkpoint.state import Entry
 from surefoot.errors import SurefootError
-from surefoot.strategies.blocks import repeated_blocks
+from surefoot.strategies.blocks import recomputed, repeated_blocks
 
 
 def pick_device(device: Any, model: nn.Module) -> torch.device:
@@ -32,16 +32,41 @@ def pick_device(device: Any, model: nn.Module) -> torch.device:
     return chosen
 
 
-def set_training(model: nn.Module, held: Any, *, dropout: bool) -> None:
-    """Put the model in training mode, except for the modules that are `held` in evaluation mode."""
-    model.train()
-    if not dropout:
-        # Attention drops out by a function call, so turning off nn.Dropout alone would miss it.
-        for module in model.modules():
-            keeps_training = isinstance(module, nn.modules.batchnorm._NormBase | nn.RNNBase)
-            module.training = module.training and keeps_training
-    for module in [held] if isinstance(held, nn.Module) else held or ():
-        module.eval()
+class Modes:
+    """Training and evaluation mode, set through the modules' own `train` and `eval`.
+
+    Those may do more than set a flag: loralib merges its adapters, and transformers swaps kernels.
+    """
+
+    def __init__(self, model: nn.Module, *, dropout: bool) -> None:
+        self._model, self._dropout = model, dropout
+        self._muted: set[nn.Module] = set()  # in training, but flagged as not, to stop dropout
+
+    def train(self, held: Any) -> None:
+        """Put the model in training mode, except for the modules that are `held`."""
+        self._model.train()
+        for module in [held] if isinstance(held, nn.Module) else held or ():
+            module.eval()
+        if not self._dropout:
+            # Attention drops out by a function call, so turning off nn.Dropout alone would miss it.
+            training = (module for module in self._model.modules() if module.training)
+            keeps_training = _torch.RunningNorm | nn.RNNBase
+            self._muted = {module for module in training if not isinstance(module, keeps_training)}
+            for module in self._muted:
+                module.training = False
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        flags = {module: module.training for module in self._model.modules()}
+        self._model.eval()
+        try:
+            yield
+        finally:
+            for module, flag in flags.items():  # parents first, as their call reaches the children
+                if module.training != (mode := flag or module in self._muted):
+                    module.train(mode)
+            for module, flag in flags.items():
+                module.training = flag
 
 
 class Switches(Entry):
@@ -78,17 +103,6 @@ class Switches(Entry):
 
 
 @contextmanager
-def evaluation_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-@contextmanager
 def set_up(model: nn.Module, *, dropout: bool, checkpointing: bool) -> Iterator[None]:
     with ExitStack() as undo:
 
@@ -106,7 +120,7 @@ def set_up(model: nn.Module, *, dropout: bool, checkpointing: bool) -> Iterator[
         for block in _blocks(model) if checkpointing else ():
             if "forward" not in vars(block):
                 undo.callback(delattr, block, "forward")
-            change(block, "forward", partial(_checkpointed, block.forward))
+            change(block, "forward", partial(recomputed, block, block.forward))
         yield
 
 
@@ -118,9 +132,3 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
             "nn.ModuleList or nn.Sequential, or call torch.utils.checkpoint in the model itself."
         )
     return blocks
-
-
-def _checkpointed(forward: Any, *arguments: Any, **keywords: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*arguments, **keywords)
-    return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)

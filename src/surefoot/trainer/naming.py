@@ -1,16 +1,33 @@
 """Classes chosen by name. A name is looked up in a table, and never evaluated."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from surefoot.errors import SurefootError, nearest
 
 
+def is_list(value: Any) -> bool:
+    """Any sequence but text: Hydra's lists are no `list`."""
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def function_in(spec: Any) -> Callable[..., Any] | None:
+    """The user's function, given bare or as a dict's "name"."""
+    if isinstance(spec, Mapping) and spec.keys() == {"name"}:
+        spec = spec["name"]
+    return spec if callable(spec) else None
+
+
 def split_name(what: str, spec: Any, other_form: str) -> tuple[str, dict[str, Any]]:
     options = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
     name = options.pop("name", None)
+    if callable(name) and options:
+        raise SurefootError(
+            f'A function or class as the {what}\'s "name" takes no options, such as '
+            f"{next(iter(options))!r}. Bind them with functools.partial, or give a name as text."
+        )
     if not isinstance(name, str):
         found = "a dict without one" if isinstance(spec, Mapping) else f"a {type(spec).__name__}"
         raise SurefootError(

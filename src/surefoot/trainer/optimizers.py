@@ -1,18 +1,23 @@
 """Optimizers: by name, or the user's own."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from surefoot import _torch
+from surefoot.checkpoint.modules import bare_key
 from surefoot.errors import SurefootError, nearest
-from surefoot.trainer.naming import check_arguments, classes_of, split_name
+from surefoot.trainer.combined import Combined
+from surefoot.trainer.lamb import LAMB
+from surefoot.trainer.naming import check_arguments, classes_of, function_in, is_list, split_name
 
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.modules.batchnorm._NormBase)
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, _torch.RunningNorm)
 _FUSED = (torch.optim.Adam, torch.optim.AdamW)
 _NO_LBFGS = (
     "LBFGS evaluates the loss several times in a step, which a Trainer does not. "
@@ -26,9 +31,19 @@ class OptimizerSpec:
     options: dict[str, Any] | None
     """None for the user's function, which is called as it is."""
 
+    @property
+    def is_users(self) -> bool:
+        return self.options is None
+
     def build(self, model: nn.Module, parameters: list[nn.Parameter], *, fuse: bool) -> Optimizer:
         if self.options is None:
             return _checked(self.kind(list(parameters)))
+        if self.kind is torch.optim.Muon and (others := {p for p in parameters if p.ndim != 2}):
+            name = next(bare_key(model, key) for key, p in model.named_parameters() if p in others)
+            raise SurefootError(
+                f"Muon trains only matrices, and there are other parameters, such as {name}. "
+                'Give those a second optimizer: optimizer=["Muon", "AdamW"].'
+            )
         options = dict(self.options)
         if fuse and self.kind in _FUSED and _can_fuse(model, parameters, options):
             options["fused"] = True
@@ -46,12 +61,79 @@ class OptimizerSpec:
             raise SurefootError(f"{self.kind.__name__} refused its settings: {error}") from error
 
 
-def parse_optimizer(spec: Any) -> OptimizerSpec:
-    if callable(spec):
-        return OptimizerSpec(spec, None)
+@dataclass(frozen=True)
+class SharedSpec:
+    """Several optimizers, each with its patterns. The first that matches a name takes it."""
+
+    shares: Sequence[tuple[Sequence[str], OptimizerSpec]]
+
+    @property
+    def is_users(self) -> bool:
+        return any(spec.is_users for _, spec in self.shares)
+
+    def build(self, model: nn.Module, parameters: list[nn.Parameter], *, fuse: bool) -> Optimizer:
+        names = {parameter: bare_key(model, key) for key, parameter in model.named_parameters()}
+        left = {parameter: names[parameter] for parameter in parameters}
+        built: list[Optimizer] = []
+        for patterns, spec in self.shares:
+            muon = spec.kind is torch.optim.Muon
+            mine = [
+                parameter
+                for parameter, name in left.items()
+                if any(fnmatchcase(name, pattern) for pattern in patterns)
+                if parameter.ndim == 2 or not muon
+            ]
+            if not mine:
+                raise SurefootError(
+                    f"Optimizer {len(built) + 1} of the list has nothing to train: no "
+                    f"{'matrix' if muon else 'parameter'} that is left matches {list(patterns)}. "
+                    f"Those left are: {_some(left)}."
+                )
+            for pattern in patterns:
+                if not any(fnmatchcase(name, pattern) for name in names.values()):
+                    raise SurefootError(
+                        f"No parameter of the model matches {pattern!r}, a pattern of optimizer "
+                        f"{len(built) + 1} of the list. The model has: {_some(names)}."
+                    )
+            built.append(spec.build(model, mine, fuse=fuse))
+            for parameter in mine:
+                del left[parameter]
+        if left:
+            raise SurefootError(
+                f"No optimizer of the list takes {_some(left)}. "
+                'End the list with one that has no "parameters", which takes the rest.'
+            )
+        return Combined.of(built)
+
+
+def _some(names: Mapping[Any, str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(list(names.values())[:8]) + more or "none"
+
+
+def parse_optimizer(spec: Any) -> OptimizerSpec | SharedSpec:
+    if is_list(spec) and spec:
+        return SharedSpec([_share(each) for each in spec])
+    return _single(spec)
+
+
+def _share(spec: Any) -> tuple[Sequence[str], OptimizerSpec]:
+    rest = dict(spec) if isinstance(spec, Mapping) else {"name": spec}
+    given = rest.pop("parameters", "*")
+    patterns = list(given) if is_list(given) else [given]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise SurefootError(
+            f'An optimizer\'s "parameters" are patterns of names, like "blocks.*", not {given!r}.'
+        )
+    return patterns, _single(rest)
+
+
+def _single(spec: Any) -> OptimizerSpec:
+    if function := function_in(spec):
+        return OptimizerSpec(function, None)
     form = "a function of the parameters, such as lambda params: torch.optim.SGD(params, lr=0.1)"
     name, options = split_name("optimizer", spec, form)
-    classes = classes_of(torch.optim, Optimizer)
+    classes = classes_of(torch.optim, Optimizer) | {"lamb": LAMB}
     if name.lower() not in classes:
         names = [kind.__name__ for kind in classes.values()]
         raise SurefootError(f"torch.optim has no optimizer {name!r}. {nearest(name, names)}")
@@ -61,7 +143,7 @@ def parse_optimizer(spec: Any) -> OptimizerSpec:
     check_arguments(kind, options)
     if options.get("lr") == 0:
         raise SurefootError("The learning rate is 0, so nothing would train. Set lr above 0.")
-    return OptimizerSpec(kind, {k: tuple(v) if type(v) is list else v for k, v in options.items()})
+    return OptimizerSpec(kind, {k: tuple(v) if is_list(v) else v for k, v in options.items()})
 
 
 def no_decay(model: nn.Module) -> set[nn.Parameter]:

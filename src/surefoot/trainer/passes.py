@@ -1,7 +1,8 @@
 """Forward and backward passes over one batch, giving the gradient of its weighted mean loss."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import copy
+from collections import UserDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -11,10 +12,10 @@ from torch import Tensor, nn
 
 from surefoot.data import Batch, MicroBatch, Purpose, reseed, to_device
 from surefoot.errors import SurefootError
-from surefoot.strategies import Strategy
+from surefoot.strategies.base import Strategy
 from surefoot.trainer.buffers import BufferBackup
 from surefoot.trainer.loss import Info, Loss, as_loss
-from surefoot.trainer.phases import Objective
+from surefoot.trainer.phases import BuiltPhase, Objective
 from surefoot.trainer.totals import Term, number, terms_of
 
 AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -44,9 +45,12 @@ class Pass:
     """What each micro-batch gave for the metrics."""
     unit: float | None = None
     """The gradient is the weighted sum over this; None if it is the weighted mean already."""
-    graph: Tensor | None = None
-    """The spent graph, kept through a CPU's update as a plain loop keeps it. While it refers to the
-    parameters, torch need not take the GIL to count references at each operation on them."""
+    forward_seconds: float = 0.0
+    backward_seconds: float = 0.0
+
+    def factor(self, weight: float) -> float:
+        """Times this, the gradient is that of the mean over a batch of this weight."""
+        return 1.0 if self.unit is None else self.unit / weight
 
     def add(self, loss: Loss, weight: Any) -> None:
         self.terms += terms_of(loss, weight)
@@ -67,8 +71,7 @@ class Passes:
         precision: str,
         checkpointing: bool,
     ) -> None:
-        self.seed = 0
-        self.seconds: dict[str, float] = {"forward": 0.0, "backward": 0.0}
+        self._group = strategy.topology.batch
         self._wrapped, self._strategy, self._device = wrapped, strategy, device
         self._model, self._autocast = model, AUTOCAST[precision]
         self._checkpointing, self._moves_data = checkpointing, device.type != "cpu"
@@ -78,39 +81,54 @@ class Passes:
         """Run a function of the model and a micro-batch."""
         if self._moves_data:
             data = to_device(data, self._device)
+        elif isinstance(data, dict | UserDict | list):
+            data = copy.copy(data)  # a step may be redone, and a loss may pop its labels
         if self._autocast is None:
             return self._wrapped(function, info, data)
         with torch.autocast(self._device.type, self._autocast):
             return self._wrapped(function, info, data)
 
     def train(
-        self, objective: Objective, batch: Batch, info: Info, *, scale: float, draw: int
+        self,
+        phase: BuiltPhase,
+        batch: Batch,
+        info: Info,
+        *,
+        seed: int,
+        scale: float,
+        draw: int,
+        entering: Callable[[int], object] = bool,
     ) -> Pass:
-        """`scale` multiplies the loss. `draw` counts earlier batches that made no step."""
-        if objective.whole_batch is not None and batch.count > 1:
-            return self._train_on_whole_batch(objective, batch, info, scale, draw)
+        """`scale` multiplies the loss. `draw` counts earlier batches that made no step.
+
+        `entering` is told the index of each micro-batch before its forward pass.
+        """
+
+        def seed_for(index: int) -> None:
+            entering(index)
+            reseed(seed, info.step, draw << 32 | index, Purpose.COMPUTE)
+
+        if phase.objective.whole_batch is not None and batch.count > 1:
+            return self._train_on_whole_batch(phase, batch, info, scale, seed_for)
         # One micro-batch is not scaled at all, which gives a plain loop's bits.
         result = Pass(unit=batch.samples if batch.count > 1 else None)
-        for part in batch.micro_batches:
-            with self._strategy.micro_batch(part, part is batch.micro_batches[-1]):
-                began = perf_counter()
-                if not part.samples:
-                    self._backup.take()
-                reseed(self.seed, info.step, draw << 32 | part.index, Purpose.COMPUTE)
-                loss = self._loss(objective, info, part)
-                weight = part.samples if loss.weight is None or not part.samples else loss.weight
-                share = 1.0 if part.samples else 0.0
-                if result.unit is not None or not loss.value.requires_grad:
-                    # This waits for the device if the weight is there: 0 must be known now.
-                    weight = number("A loss's weight", weight)
-                    share = weight / (result.unit or weight or 1)
-                self._backward(loss.value, share * scale, began)
-                if part.samples:
-                    result.add(loss, weight)
-                else:
-                    self._backup.put_back()
-        if batch.count == 1 and not (self._moves_data or self._checkpointing):
-            result.graph = loss.value
+        for part in self._strategy.micro_batches(phase.trainable, batch):
+            began = perf_counter()
+            if not part.samples:
+                self._backup.take()
+            seed_for(part.index)
+            loss = self._loss(phase.objective, info, part)
+            weight = part.samples if loss.weight is None or not part.samples else loss.weight
+            share = 1.0 if part.samples else 0.0
+            if result.unit is not None or not loss.value.requires_grad:
+                # This waits for the device if the weight is there: 0 must be known now.
+                weight = number("A loss's weight", weight)
+                share = weight / (result.unit or weight or 1)
+            self._backward(loss.value, share * scale, began, result)
+            if part.samples:
+                result.add(loss, weight)
+            else:
+                self._backup.put_back()
         return result
 
     def evaluate(self, objective: Objective, batch: Batch, info: Info, result: Pass) -> None:
@@ -127,38 +145,41 @@ class Passes:
             self._whole_loss(objective, batch, info, self._gather(batch, outputs), result)
 
     def _loss(self, objective: Objective, info: Info, part: MicroBatch) -> Loss:
-        returned = self.call(objective.forward, info, part.data)
+        returned = self.call(objective.forward, info, part.take())
         if objective.whole_batch is not None:
             returned = objective.whole_batch(info, *_tensors(returned))
         return as_loss(returned)
 
-    def _backward(self, loss: Tensor, scale: float, began: float) -> None:
+    def _backward(self, loss: Tensor, scale: float, began: float, result: Pass) -> None:
         forward_done = perf_counter()
         if self._checkpointing:
             self._recompute_backup.take()
-        if loss.requires_grad and scale != 0:
+        if loss.requires_grad:
             self._strategy.backward(loss, scale)
         elif scale != 0:
             raise SurefootError(
                 "The loss does not depend on any parameter that is being trained. "
                 "Look for a detach(), an item() or a no_grad() on the way to it."
             )
-        elif loss.requires_grad and self._strategy.always_backward:
-            with _adding_nothing(loss):  # other processes wait for this pass's collectives
-                self._strategy.backward(loss, 0.0)
         if self._checkpointing:
             self._recompute_backup.put_back()
-        self.seconds["forward"] += forward_done - began
-        self.seconds["backward"] += perf_counter() - forward_done
+        result.forward_seconds += forward_done - began
+        result.backward_seconds += perf_counter() - forward_done
 
     def _train_on_whole_batch(
-        self, objective: Objective, batch: Batch, info: Info, scale: float, draw: int
+        self,
+        phase: BuiltPhase,
+        batch: Batch,
+        info: Info,
+        scale: float,
+        seed_for: Callable[[int], None],
     ) -> Pass:
         """Gradient caching: differentiate the loss by the outputs, then replay each part."""
+        objective = phase.objective
 
         def forward(part: MicroBatch) -> tuple[Tensor, ...]:
-            reseed(self.seed, info.step, draw << 32 | part.index, Purpose.COMPUTE)
-            return _tensors(self.call(objective.forward, info, part.data))
+            seed_for(part.index)
+            return _tensors(self.call(objective.forward, info, part.take()))
 
         began, result = perf_counter(), Pass()
         self._backup.take()
@@ -169,27 +190,26 @@ class Passes:
         outputs = self._gather(batch, mine)
         for tensor in (tensor for tensors in outputs for tensor in tensors):
             tensor.requires_grad_(tensor.is_floating_point())
-        reseed(self.seed, info.step, draw << 32 | 2**32 - 1, Purpose.COMPUTE)
+        seed_for(2**32 - 1)
         loss = self._whole_loss(objective, batch, info, outputs, result)
         if loss.value.requires_grad:
             (loss.value * scale).backward()
-            if self._strategy.group.rank > 0:
+            if self._group.rank > 0:
                 # Every process now has the whole gradient of a parameter that the loss itself
                 # reads, such as a learned temperature. The sum must count it once.
                 self._model.zero_grad()
-        for part in batch.micro_batches:
-            with self._strategy.micro_batch(part, part is batch.micro_batches[-1]):
-                if not part.samples:
-                    self._backup.take()
-                cached = outputs[part.index if part.samples else 0]
-                surrogate = torch.zeros((), device=self._device)
-                for live, leaf in zip(forward(part), cached, strict=True):
-                    if live.requires_grad and leaf.grad is not None:
-                        surrogate = surrogate + (live * (leaf.grad if part.samples else 0)).sum()
-                self._backward(surrogate, float(part.samples > 0), began)
-                began = perf_counter()
-                if not part.samples:
-                    self._backup.put_back()
+        for part in self._strategy.micro_batches(phase.trainable, batch):
+            if not part.samples:
+                self._backup.take()
+            cached = outputs[part.index if part.samples else 0]
+            surrogate = torch.zeros((), device=self._device)
+            for live, leaf in zip(forward(part), cached, strict=True):
+                if live.requires_grad and leaf.grad is not None:
+                    surrogate = surrogate + (live * (leaf.grad if part.samples else 0)).sum()
+            self._backward(surrogate, float(part.samples > 0), began, result)
+            began = perf_counter()
+            if not part.samples:
+                self._backup.put_back()
         return result
 
     def _gather(self, batch: Batch, outputs: list[tuple[Tensor, ...]]) -> list[tuple[Tensor, ...]]:
@@ -197,9 +217,9 @@ class Passes:
         real = [
             each for part, each in zip(batch.micro_batches, outputs, strict=True) if part.samples
         ]
-        if self._strategy.group.size == 1:
+        if self._group.size == 1:
             return real
-        everyone = self._strategy.group.gather(to_device(real, "cpu"))
+        everyone = self._group.gather(to_device(real, "cpu"))
         return to_device([each for process in everyone for each in process], self._device)
 
     def _whole_loss(
@@ -219,7 +239,7 @@ class Passes:
                 "Give each tensor a row for each sample, and the same other sizes in every batch."
             ) from error
         loss = as_loss(objective.whole_batch(info, *joined))
-        if self._strategy.group.rank == 0:  # every process has computed the same loss
+        if self._group.rank == 0:  # every process has computed the same loss
             result.add(loss, batch.samples if loss.weight is None else loss.weight)
         return loss
 
@@ -232,25 +252,3 @@ def _tensors(returned: Any) -> tuple[Tensor, ...]:
             "each with a row for each sample."
         )
     return tensors
-
-
-@contextmanager
-def _adding_nothing(loss: Tensor) -> Iterator[None]:
-    """Make a backward pass add zeros. Scaling the loss by 0 would not: 0 times NaN is NaN."""
-
-    def zeros(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-        return tuple(None if each is None else torch.zeros_like(each) for each in gradients)
-
-    hooks, seen, pending = [], set(), [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):  # where a parameter's gradient is accumulated
-                hooks.append(node.register_prehook(zeros))
-            pending += [child for child, _ in node.next_functions]
-    try:
-        yield
-    finally:
-        for hook in hooks:
-            hook.remove()

@@ -23,10 +23,21 @@ class Totals:
     """The loss and the stats. Those whose weights add up to 0 are left out."""
     weight: float
     samples: int
+    norm: float = 0.0
+    """Of the sum of gradients, before any scaling."""
+    norm_dtype: torch.dtype = torch.float32
 
     @property
     def loss(self) -> float | None:
         return self.means.get("loss")
+
+    def clipping(self, scale: float, most: float | None) -> float:
+        """The factor that brings the norm of `scale` times the sum down to `most`."""
+        if most is None or self.norm * scale < most / 2:
+            return 1.0
+        # In the norm's own precision, as clip_grad_norm_ does it, so that the bits are the same.
+        norm = torch.tensor(self.norm * scale, dtype=self.norm_dtype, device="cpu")
+        return min(1.0, float(most / (norm + 1e-6)))
 
 
 def terms_of(loss: Loss, weight: Any) -> list[Term]:
@@ -40,10 +51,6 @@ def terms_of(loss: Loss, weight: Any) -> list[Term]:
 
 def read(terms: list[Term], norm: Tensor | float = 0.0) -> tuple[list[Term], float]:
     """The terms and a norm as floats, with one wait for the device."""
-    if len(terms) == 1:  # the usual step, with a bare loss
-        name, value, weight = terms[0]
-        if value.is_cpu:
-            return [(name, number(name, value), _weight(name, weight))], float(norm)
     if not all(v.is_cpu for _, v, _ in terms if isinstance(v, Tensor)):
         terms, norm = _to_host(terms, norm)
     numbers = [(name, number(name, value), _weight(name, weight)) for name, value, weight in terms]
@@ -83,8 +90,6 @@ def _weight(name: str, value: Any) -> float:
 
 
 def combine(terms: Sequence[Term], samples: int) -> Totals:
-    if len(terms) == 1 and terms[0][2] != 0:  # the usual step, with a bare loss
-        return Totals({"loss": terms[0][1]}, terms[0][2], samples)
     by_name: dict[str, list[tuple[float, float]]] = {}
     for name, value, weight in terms:
         if weight != 0:  # a mean of nothing is often NaN, and adds nothing

@@ -1,8 +1,9 @@
 """`Trainer`: hand over the loop."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,18 +12,21 @@ from torch import nn
 
 from surefoot.checkpoint.state import State
 from surefoot.checkpoint.weights import borrowed
-from surefoot.data import Loading, Purpose, in_order, reseed
+from surefoot.data import Loading, Purpose, Target, in_order, reseed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
-from surefoot.run.options import Target, parse_options
-from surefoot.run.record import resolve_seed
+from surefoot.run.options import parse_options
 from surefoot.run.run import user_state
+from surefoot.run.survey import resolve_seed
+from surefoot.run.unsaved import Rebinding
 from surefoot.strategies import make_strategy
+from surefoot.strategies.values import Fit
 from surefoot.trainer import inference
 from surefoot.trainer.engine import Engine, Settings
-from surefoot.trainer.fitting import Fitting, Hooks
+from surefoot.trainer.fitting import fitting
+from surefoot.trainer.loop import Hooks, Loop
 from surefoot.trainer.loss import BatchLoss, Info, with_info
-from surefoot.trainer.phases import Objective, Phase, make_stages
+from surefoot.trainer.phases import Objective, Phase, build_phases
 
 # Used for evaluation when training has no batch size to borrow, as with a token budget.
 _EVAL_BATCH_SIZE = 16
@@ -56,6 +60,7 @@ class Trainer:
         patience: int | None = None,
         callbacks: Sequence[Any] = (),
         state: Mapping[str, Any] | None = None,
+        ema: float | None = None,
         clip_norm: float | None = None,
         clip_norm_type: float = 2.0,
         precision: str = "fp32",
@@ -73,6 +78,7 @@ class Trainer:
         keep_every: int | None = None,
         best: str | None = None,
         config: Mapping[str, Any] | None = None,
+        may_change: Sequence[str] = (),
         extra: Mapping[str, Any] | None = None,
         fresh: bool = False,
         frozen: str = "share",
@@ -82,6 +88,9 @@ class Trainer:
         trackers: Sequence[str | Mapping[str, Any]] = (),
         progress: bool = True,
         deterministic: bool = False,
+        strict: bool = False,
+        init_from: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
     ) -> None:
         self._folder = RunFolder(folder)
         self._options = parse_options(
@@ -92,6 +101,7 @@ class Trainer:
             keep_every=keep_every,
             best=best,
             config=config,
+            may_change=may_change,
             extra=extra,
             fresh=fresh,
             frozen=frozen,
@@ -101,6 +111,8 @@ class Trainer:
             trackers=trackers,
             progress=progress,
             deterministic=deterministic,
+            strict=strict,
+            tokenizer=tokenizer,
         )
         self._settings = Settings.of(
             batch_size=batch_size,
@@ -109,6 +121,7 @@ class Trainer:
             eval_every=eval_every,
             metrics=metrics,
             patience=patience,
+            ema=ema,
             clip_norm=clip_norm,
             clip_norm_type=clip_norm_type,
             precision=precision,
@@ -122,16 +135,22 @@ class Trainer:
         )
         maximise = self._options.goal is not None and self._options.goal.mode == "max"
         self._objective = None if loss_fn is None else Objective.of(loss_fn)
-        self._stages = []
+        self._phases = []
         if loss_fn is not None or phases:
-            self._stages = make_stages(phases, loss_fn, optimizer, scheduler, maximise=maximise)
+            self._phases = build_phases(phases, loss_fn, optimizer, scheduler, maximise=maximise)
         self._callbacks = _checked_callbacks(callbacks)
         self._entries = user_state(state or {}).entries
+        self._rebinding = Rebinding({} if state is None else state)
         self._strategy = make_strategy(strategy, elastic_bits=elastic_bits)
-        self._seed = resolve_seed(self._folder, self._options, self._strategy.join())
-        self._model = _built(model, self._seed)
+        self._seed = resolve_seed(self._folder, self._options, self._strategy.join().world)
+        with self._strategy.building():
+            self._model = _built(model, self._seed)
+        self._init_from = init_from
         self._collate_fn: Callable[[Any], Any] | None = None
-        self._fitting: Fitting | None = None
+        self._loop: Loop | None = None
+        self._live: Loop | None = None  # the same, but only during a fit
+        if init_from is not None or any(p.is_meta for p in self._model.parameters()):
+            _ = self._engine  # so that `model` holds its first weights from now on
 
     @property
     def model(self) -> nn.Module:
@@ -140,13 +159,22 @@ class Trainer:
     @property
     def step(self) -> int:
         """How many steps are finished. In a callback, that includes the one just taken."""
-        return self._fitting.session.step if self._fitting else 0
+        return self._loop.session.step if self._loop else 0
 
     def stop(self) -> None:
         """From a callback or the loss function: end the run after this step, saved and finished."""
-        if self._fitting is None:
+        if self._loop is None:
             raise SurefootError("stop() ends a fit that is under way. Call it from a callback.")
-        self._fitting.session.stop_asked = True
+        self._loop.session.request(stop=True)
+
+    def save(self) -> None:
+        """From a callback or the loss function: save after this step, and keep that for good."""
+        if self._live is None:
+            raise SurefootError(
+                "save() saves a fit that is under way, so call it from a callback. "
+                "A fit that ends saves its last step by itself."
+            )
+        self._live.session.request(keep=True)
 
     def fit(
         self,
@@ -163,7 +191,7 @@ class Trainer:
         max_tokens: int | None = None,
     ) -> Result:
         """Train, or go on training, up to a total. The model then holds the last weights."""
-        if not self._stages:
+        if not self._phases:
             raise SurefootError("There is no loss_fn. Give the Trainer one, or phases with theirs.")
         target = Target.of(steps, epochs)
         engine, settings = self._engine, self._settings
@@ -177,27 +205,33 @@ class Trainer:
             drop_last=drop_last,
             lengths=lengths,
             max_tokens=max_tokens,
-            pin_memory=engine.device.type == "cuda",
+            prefetch_to=engine.device if engine.device.type == "cuda" else None,
             persistent=not self._callbacks,
         )
-        if valid is not None:  # opening it checks it, now and not after the first epoch
-            in_order(valid, self._loading(None, workers), 0, engine.group).close()
+        sets = () if valid is None else inference.named_sets(valid).values()
+        for data in sets:
+            # Opening it checks it, now and not after the first epoch.
+            in_order(data, self._loading(None, workers), 0, engine.topology.batch).close()
         hooks = Hooks(
-            None if valid is None else partial(self.evaluate, valid, workers=workers),
+            None if valid is None else partial(self._evaluate, valid, None, None, workers),
             self._hooks("after_step"),
             self._hooks("after_evaluation"),
+            may_peek=all(map(inference.is_indexed, sets)),
         )
         stateful = {
             f"callback.{index}": callback
             for index, callback in enumerate(c for c in self._callbacks if hasattr(c, "state_dict"))
         }
-        engine.build_optimizers()
-        fitting = self._fitting = Fitting(
-            engine, self._folder, self._options, self._entries | stateful, hooks, self._seed, target
-        )
-        self._options = replace(self._options, fresh=False)
-        fitting.run(train, loading)
-        return Result(fitting.session.step, dict(fitting.session.journal.newest))
+        fit = Fit(self._folder, engine.trainables(), train, loading, self._seed, target)
+        with fitting(engine, fit, self._options, self._entries | stateful, hooks) as loop:
+            self._loop, self._options = loop, replace(self._options, fresh=False)
+            self._live = loop
+            loop.session.watch(self._rebinding)
+            try:
+                loop.run()
+            finally:
+                self._live = None
+        return Result(loop.session.step, dict(loop.session.log.newest))
 
     def evaluate(
         self,
@@ -210,19 +244,33 @@ class Trainer:
         """The loss, stats and metrics over `data`, each sample counted once.
 
         `which` is "best", "last" or a kept step, whose weights are used and then put away again.
-        `collate_fn` defaults to that of the last `fit`.
+        `collate_fn` defaults to that of the last `fit`. A dict of data sets gives keys such as
+        "name/loss".
         """
-        if not self._stages:
+        return self._evaluate(data, which, collate_fn, workers, None)
+
+    def _evaluate(
+        self,
+        data: Any,
+        which: str | int | None,
+        collate_fn: Callable[[Any], Any] | None,
+        workers: int,
+        most_batches: int | None,
+    ) -> dict[str, float]:
+        if not self._phases:
             raise SurefootError("There is no loss_fn to evaluate. Give the Trainer one.")
         info = self._info()
-        stage = next((each for each in self._stages if each.name == info.phase), self._stages[0])
-        alive = self._fitting.session.keep_alive if self._fitting else bool
+        phase = next((each for each in self._phases if each.name == info.phase), self._phases[0])
+        alive = self._loop.session.keep_alive if self._loop else bool
+        objective, loading = self._objective or phase.objective, self._loading(collate_fn, workers)
+        results: dict[str, float] = {}
         with self._weights(which):
-            objective, loading = (
-                self._objective or stage.objective,
-                self._loading(collate_fn, workers),
-            )
-            return inference.evaluate(self._engine, objective, data, loading, info, alive)
+            for prefix, each in inference.named_sets(data).items():
+                scores = inference.evaluate(
+                    self._engine, objective, each, loading, info, alive, most_batches
+                )
+                results |= {prefix + key: value for key, value in scores.items()}
+        return results
 
     def predict(
         self,
@@ -244,12 +292,14 @@ class Trainer:
 
     @cached_property
     def _engine(self) -> Engine:
-        return Engine(self._model, self._strategy, self._stages, self._settings)
+        return Engine(
+            self._model, self._strategy, self._phases, self._settings, self._seed, self._init_from
+        )
 
     def _info(self) -> Info:
-        if self._fitting is not None:
-            return self._fitting.info
-        return Info(0, 0, 0.0, 0.0, self._stages[0].name if self._stages else "train", False)
+        if self._loop is not None:
+            return self._loop.info
+        return Info(0, 0, 0.0, 0.0, self._phases[0].name if self._phases else "train", False)
 
     def _loading(self, collate_fn: Callable[[Any], Any] | None, workers: int) -> Loading:
         settings = self._settings
@@ -270,10 +320,12 @@ class Trainer:
     def _weights(self, which: str | int | None) -> Iterator[None]:
         engine = self._engine
         if which is None:
-            yield
+            average = self._live and self._live.average  # after a fit, the model holds it
+            with average.in_model() if average else nullcontext():
+                yield
             return
         state = State(engine.strategy.entries({"model": self._model}))
-        with borrowed(state, self._folder, which, engine.group):
+        with borrowed(state, self._folder, which, engine.topology.world):
             yield
 
 
@@ -288,6 +340,13 @@ def _built(model: Any, seed: int) -> nn.Module:
     if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
         raise SurefootError(
             'Pass the bare model, with strategy="ddp": the Trainer wraps it itself.'
+        )
+    if any(kind.__name__ == "LightningModule" for kind in type(model).__mro__):
+        warnings.warn(
+            "surefoot.Trainer treats a LightningModule as a plain nn.Module: none of its hooks "
+            "run, and its global_step stays 0. To keep them, use Lightning's own loop: "
+            "from surefoot.integrations.lightning import Trainer",
+            stacklevel=3,
         )
     return model
 

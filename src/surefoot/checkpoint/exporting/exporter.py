@@ -5,20 +5,23 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
+from torch import Tensor
 
-from surefoot.checkpoint.exporting import formats, inventory, selection, template
+from surefoot.checkpoint.exporting import formats, inventory, selection, template, tokenizer
 from surefoot.errors import StorageError, SurefootError, nearest
 from surefoot.folder.branch import last_started
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.info import stored_info
 from surefoot.folder.layout import CHECKPOINTS
 from surefoot.folder.manifest import Manifest
+from surefoot.folder.records import BestSteps, RunInfo
 from surefoot.folder.stages import read_stages, stage_location
 
 log = logging.getLogger("surefoot")
@@ -28,6 +31,18 @@ FORMATS = ("safetensors", "torch", "folder")
 _SUFFIXES = {".safetensors": "safetensors"} | dict.fromkeys(
     (".pt", ".pth", ".bin", ".ckpt"), "torch"
 )
+
+
+@dataclass(frozen=True)
+class Publisher:
+    """What the maker of a run knows of its model, beyond what run.json describes."""
+
+    folder: Callable[[Path, formats.Weights], None] | None = None
+    """Writes the folder for `from_pretrained`, in place of the usual one."""
+    merge: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None
+    """Adds LoRA's updates into the weights, for a file of them."""
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """For the metadata of a safetensors file."""
 
 
 def export(
@@ -41,12 +56,9 @@ def export(
     fp32: bool = False,
     info: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    publisher_of: Callable[[str], Publisher] = lambda location: Publisher(),
 ) -> Path:
-    """Write a run's weights to `out`, which may hold fields such as {step}. Returns the path.
-
-    `which` is "last" (the default), "best" or a step; `average=K` takes the mean of the best K.
-    `format` is "safetensors", "torch" or "folder", and by default follows from the name.
-    """
+    """As `surefoot.export`. `publisher_of` is given the run, or the stage, that is exported."""
     if average is not None and which not in (None, "best"):
         raise SurefootError(f"average takes the best checkpoints, so it cannot go with {which!r}.")
     name, info = os.path.expanduser(out), _checked(info)
@@ -57,33 +69,71 @@ def export(
     if average is not None:
         manifests = selection.best(run, average)
     path = Path(template.fill(name, _fields(manifests[0]) | info))
-    model = (stored_info(run) or {}).get("export") if entry == "model" else None
-    kind = _format(format, name, path, model)
+    model = (stored_info(run) or RunInfo()).export if entry == "model" else None
+    publisher = publisher_of(run.location) if entry == "model" else Publisher()
+    kind = _format(format, name, path, model or publisher.folder)
     _check_vacant(path, kind, overwrite, run)
 
-    weights, absent = selection.read(run, manifests, entry, fp32=fp32)
-    if absent and kind == "folder" and model and "adapters" not in model:
-        raise SurefootError(
-            f'{run.location} was saved with frozen="reference", and lacks {len(absent)} tensors '
-            "that from_pretrained needs. Export a .safetensors file, and load it over the base."
-        )
-    if absent and not (kind == "folder" and model):
-        log.warning("%d frozen tensors are stored by hash alone, and left out.", len(absent))
     with _placed(path) as partial:
+        weights, absent = selection.read(run, manifests, entry, partial.parent, fp32=fp32)
+        if absent:
+            _note_absent(len(absent), run, model if kind == "folder" else None)
+        if publisher.merge and kind != "folder":
+            weights = publisher.merge(weights)
         if kind == "folder":
-            formats.write_folder(partial, weights, info, model)
-            inventory.write(partial)
+            _write_folder(partial, run, weights, info, model, publisher)
+        elif kind == "torch":
+            formats.write_torch(partial, weights, info)
         else:
-            write = formats.write_torch if kind == "torch" else formats.write_safetensors
-            write(partial, weights, info)
+            formats.write_safetensors(partial, weights, {**publisher.notes, **info})
+        del weights  # NFS would keep their file, and with it the scratch folder
     steps = ", ".join(str(manifest.step) for manifest in manifests)
     log.info("Exported %s %s.", "the mean of steps" if len(manifests) > 1 else "step", steps)
+    best = (manifests[0].record.best or BestSteps()).scores
+    if which is None and average is None and best and best[0][0] != manifests[0].step:
+        log.info("That is the last step. The best is step %s, which --best exports.", best[0][0])
     if kind == "folder" and model and (path / formats.OTHER_WEIGHTS).exists():
         log.warning(
             "from_pretrained opens the model's %s. Its other weights are in %s.",
             *(model["prefix"].rstrip("."), formats.OTHER_WEIGHTS),
         )
     return path
+
+
+def _note_absent(count: int, run: RunFolder, model: Mapping[str, Any] | None) -> None:
+    """`model` describes the folder that is to be written. An adapter needs no frozen tensor."""
+    if not model:
+        log.warning("%d frozen tensors are stored by hash alone, and left out.", count)
+    elif "adapters" not in model:
+        raise SurefootError(
+            f'{run.location} was saved with frozen="reference", and lacks {count} tensors '
+            "that from_pretrained needs. Export a .safetensors file, and load it over the base."
+        )
+
+
+def _write_folder(
+    path: Path,
+    run: RunFolder,
+    weights: formats.Weights,
+    info: Mapping[str, Any],
+    model: Mapping[str, Any] | None,
+    publisher: Publisher,
+) -> None:
+    path.mkdir()
+    has_tokenizer, published = tokenizer.unpack(run, path), False
+    if publisher.folder:
+        try:
+            publisher.folder(path, weights)
+            published = True
+        except SurefootError as error:  # such as a base model that has moved
+            log.warning("%s So the export has only what the run folder holds.", error)
+    if not published:
+        formats.write_folder(path, weights, info, model)
+        if model and not has_tokenizer:
+            log.info("The run has no tokenizer to export. Run and Trainer store one: tokenizer=.")
+    if info:
+        formats.write_json(path / formats.INFO, info)
+    inventory.write(path)
 
 
 def _run(location: str | os.PathLike[str]) -> RunFolder:
@@ -102,9 +152,9 @@ def _checked(info: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _fields(manifest: Manifest) -> dict[str, Any]:
-    cursor = manifest.run.get("cursor") or {}
-    begun = cursor.get("epoch", 0) + (cursor.get("batch", 0) > 0)
-    return {**(manifest.run.get("metrics") or {}), "step": manifest.step, "epoch": begun}
+    record = manifest.record
+    begun = record.cursor.epoch + (record.cursor.batch > 0)
+    return {**record.metrics, "step": manifest.step, "epoch": begun}
 
 
 def _format(asked: str | None, name: str, path: Path, model: Any) -> str:
@@ -133,6 +183,7 @@ def _placed(path: Path) -> Iterator[Path]:
     """A temporary name, renamed when it is complete. An old folder keeps its user's files."""
     try:
         path = path.resolve()
+        made = [each for each in path.parents if not each.exists()]
         path.parent.mkdir(parents=True, exist_ok=True)
         merging = path.is_dir()
         scratch = Path(tempfile.mkdtemp(prefix=".export-", dir=path if merging else path.parent))
@@ -164,3 +215,6 @@ def _placed(path: Path) -> Iterator[Path]:
         raise StorageError(f"Could not write {path}: {error}") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+        with suppress(OSError):  # they hold the export, unless it failed
+            for each in made:
+                each.rmdir()

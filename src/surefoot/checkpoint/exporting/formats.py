@@ -21,8 +21,8 @@ INFO = "info.json"
 
 def write_safetensors(path: Path, weights: Weights, info: Mapping[str, Any]) -> None:
     # The format has no ties. With a copy under each name, the file still loads strictly.
-    first = {id(tensor): key for key, tensor in weights.items()}
-    own = {key: t if first[id(t)] == key else t.clone() for key, t in weights.items()}
+    first = {tensor.data_ptr(): key for key, tensor in weights.items()}
+    own = {key: t if first[t.data_ptr()] == key else t.clone() for key, t in weights.items()}
     text = {key: v if isinstance(v, str) else json.dumps(v) for key, v in info.items()}
     safetensors.torch.save_file(own, path, {"format": "pt", **text})
 
@@ -38,9 +38,6 @@ def write_folder(
     path: Path, weights: Weights, info: Mapping[str, Any], model: Mapping[str, Any] | None
 ) -> None:
     """`model` is what `describe` noted. Weights outside that model get a file of their own."""
-    path.mkdir()
-    if info:
-        _write_json(path / INFO, info)
     if model is None:
         write_safetensors(path / "model.safetensors", weights, info)
         return
@@ -66,9 +63,9 @@ def _write_transformers(path: Path, weights: dict[str, Tensor], model: Mapping[s
             skeleton.save_pretrained(path, state_dict=dict(weights))
     floats = [t for t in weights.values() if t.is_floating_point()]
     dtype = str(max(floats, key=Tensor.numel).dtype).removeprefix("torch.") if floats else None
-    _write_json(path / "config.json", {**config, "architectures": [model["class"]], "dtype": dtype})
+    write_json(path / "config.json", {**config, "architectures": [model["class"]], "dtype": dtype})
     if model.get("generation"):
-        _write_json(path / "generation_config.json", json.loads(model["generation"]))
+        write_json(path / "generation_config.json", json.loads(model["generation"]))
 
 
 def _write_adapters(path: Path, weights: Weights, model: Mapping[str, Any]) -> None:
@@ -83,7 +80,7 @@ def _write_adapters(path: Path, weights: Weights, model: Mapping[str, Any]) -> N
         folder.mkdir(exist_ok=True)
         own = {model["adapter_prefix"] + key: tensor for key, tensor in own.items()}
         write_safetensors(folder / "adapter_model.safetensors", own, {})
-        _write_json(folder / "adapter_config.json", {**config, "inference_mode": True})
+        write_json(folder / "adapter_config.json", {**config, "inference_mode": True})
 
 
 def _adapter_weights(weights: Weights, name: str, config: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -112,5 +109,5 @@ def _adapter_weights(weights: Weights, name: str, config: Mapping[str, Any]) -> 
     return own
 
 
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

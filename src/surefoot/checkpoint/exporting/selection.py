@@ -1,18 +1,22 @@
 """The weights to export: one checkpoint's, or the mean of several."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from surefoot.checkpoint.exporting.paging import paged
 from surefoot.checkpoint.loader import open_entries
 from surefoot.checkpoint.tensors import Stored
 from surefoot.checkpoint.weights import pick
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import Manifest
+from surefoot.folder.records import BestSteps
 
 
 def best(folder: RunFolder, count: int) -> list[Manifest]:
@@ -20,7 +24,7 @@ def best(folder: RunFolder, count: int) -> list[Manifest]:
     if type(count) is not int or count < 1:
         raise SurefootError(f"average is a number of checkpoints, at least 1, not {count!r}.")
     folder.resolve("best")
-    steps = [step for step, _ in folder.resolve("last").run["best"]["scores"]]
+    steps = [step for step, _ in (folder.resolve("last").record.best or BestSteps()).scores]
     if len(steps) < count:
         raise SurefootError(
             f"{folder.location} keeps only its best {len(steps)}, so the best {count} cannot be "
@@ -30,12 +34,15 @@ def best(folder: RunFolder, count: int) -> list[Manifest]:
 
 
 def read(
-    folder: RunFolder, manifests: Sequence[Manifest], entry: str, *, fp32: bool
+    folder: RunFolder, manifests: Sequence[Manifest], entry: str, scratch: Path, *, fp32: bool
 ) -> tuple[dict[str, Tensor], list[str]]:
-    """The tensors, with tied ones still shared, and the keys that are stored by hash alone."""
-    weights: dict[str, Tensor] = {}
+    """The tensors, with tied ones still shared, and the keys that are stored by hash alone.
+
+    The tensors take room in the folder `scratch`, and not in memory.
+    """
+    records: dict[str, Any] = {}  # tied keys have the same
+    makers: dict[Any, Callable[[], Tensor]] = {}
     absent = []
-    tied: dict[Any, Tensor] = {}
     with ExitStack() as stack:
         saved = []
         for manifest in manifests:
@@ -51,13 +58,14 @@ def read(
             if any(each.fill is None for each in versions):
                 absent.append(key)
                 continue
-            record = manifests[0].tensors.get(f"{entry}/{key}") or key
-            if record not in tied:
-                tied[record] = _mean(versions, fp32)
-            weights[key] = tied[record]
-    if not weights:
-        raise SurefootError(f"The entry {entry!r} of {folder.location} holds no tensors by name.")
-    return weights, absent
+            records[key] = manifests[0].tensors.get(f"{entry}/{key}") or key
+            makers.setdefault(records[key], partial(_mean, versions, fp32))
+        if not makers:
+            raise SurefootError(
+                f"The entry {entry!r} of {folder.location} holds no tensors by name."
+            )
+        tensors = paged(makers, scratch)
+    return {key: tensors[record] for key, record in records.items()}, absent
 
 
 def _mean(versions: list[Stored], fp32: bool) -> Tensor:

@@ -1,7 +1,8 @@
 """An imported checkpoint meets a live run: its keys and positions become the run's names."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,18 +12,87 @@ from surefoot.checkpoint.importing import grouping, keys
 from surefoot.checkpoint.importing.grouping import Binding, Parameter
 from surefoot.checkpoint.tensors import Shard, Stored
 from surefoot.errors import SurefootError
+from surefoot.folder.records import Origin
 
 ENTRY = "_imported"
 """The entry that holds old optimizers and schedulers, as their trainer saved them."""
 
 # Constants that older releases of a model saved, and newer ones compute.
 _COMPUTED = re.compile(r"(^|\.)(inv_freq|masked_bias|attn\.bias|position_ids|token_type_ids)$")
+_NUMBER = re.compile(r"\d+")
+_SPARE = "spare: "
+
+
+def fit(
+    model: nn.Module,
+    live: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    olds: Mapping[str, Any],
+    lives: Mapping[str, list[list[str]]],
+    names: Mapping[Tensor, str],
+    origin: Origin,
+    warn: Callable[[str], None],
+) -> tuple[dict[str, str], dict[str, tuple[str, Binding]]]:
+    """The file's key for each of the model's, and what each live optimizer takes of the old ones.
+
+    `live` and `saved` are the weights; `lives` and `olds`, the optimizers. Weights that are another
+    model's are refused. Those that the model lacks are let go only if they never trained.
+    """
+    pairs, spare = _paired(live, saved)
+    in_model_order = (pairs[key] for key in live if key in pairs)
+    order = list(saved if origin.ordered else in_model_order)
+    found = parameters(model, live, pairs, order, names)
+    bound, idle = None, {key for key in spare if _never_runs(key, model)}
+    if spare and origin.ordered and lives and any(old["state"] for old in olds.values()):
+        # The old optimizer numbered them with the rest, and keeps no state if they had no gradient.
+        places = {key: index for index, key in enumerate(order)}
+        ghosts = [Parameter(_SPARE + k, k, (), True, "", spare=True) for k in spare]
+        every = sorted([*found, *ghosts], key=lambda each: places[each.key])
+        with suppress(SurefootError):
+            bound = bind(olds, lives, every, origin.groupings)
+            numbered = {name for _, binding in bound.values() for name in binding.values()}
+            # A deeper model's further layers are another matter, even if they were frozen.
+            kinds = {_NUMBER.sub("", key) for key in pairs.values()}
+            idle |= {k for k in spare if _SPARE + k in numbered and _NUMBER.sub("", k) not in kinds}
+    pair_weights(live, saved, warn, idle)
+    if olds and not lives:
+        warn("The old optimizer's state is not used: this run has no optimizer.")
+    if bound is None:
+        bound = bind(olds, lives, found, origin.groupings) if lives else {}
+    return pairs, bound
+
+
+def _never_runs(key: str, model: nn.Module) -> bool:
+    """ESM's contact head, and the table of positions that it once kept beside rotary ones."""
+    if key.endswith("embeddings.position_embeddings.weight"):
+        return any("rotary" in name for name, _ in model.named_modules())
+    return "contact_head" in key.split(".")
 
 
 def pair_weights(
-    live: Mapping[str, Any], saved: Mapping[str, Any], warn: Callable[[str], None]
+    live: Mapping[str, Any],
+    saved: Mapping[str, Any],
+    warn: Callable[[str], None],
+    idle: Collection[str] = (),
 ) -> dict[str, str]:
-    """The file's key for each of the model's. Refuses weights that are another model's."""
+    """The file's key for each of the model's. Refuses any misfit but the `idle` keys."""
+    pairs, spare = _paired(live, saved)
+    absent = {k for k, v in live.items() if k not in pairs and _is_computed(k, v)}
+    problems = modules.differences(
+        {key: value for key, value in live.items() if key not in absent},
+        {key: saved[old] for key, old in pairs.items()}
+        | {key: saved[key] for key in spare if key not in idle},
+    )
+    if problems:
+        raise misfit(problems)
+    used = set(pairs.values())
+    if unused := [key for key in saved if key not in used]:
+        warn(f"The model has no use for {len(unused)} old tensors: {', '.join(unused[:5])}")
+    return pairs
+
+
+def _paired(live: Mapping[str, Any], saved: Mapping[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """The file's key for each of the model's, and the old model's keys that the model lacks."""
     moves = [(old, "") for old in keys.prefixes(saved)] + [("", new) for new in keys.prefixes(live)]
     choices = {move: keys.pair(live, saved, *move) for move in moves}
     most = max(map(len, choices.values()))
@@ -38,17 +108,7 @@ def pair_weights(
     pairs = keys.with_ties(
         pairs, {k: id(v) for k, v in live.items() if isinstance(v, Tensor | Shard)}
     )
-    absent = {k for k, v in live.items() if k not in pairs and _is_computed(k, v)}
-    problems = modules.differences(
-        {key: value for key, value in live.items() if key not in absent},
-        {key: saved[old] for key, old in pairs.items()}
-        | {k: saved[k] for k in unused if k.startswith(prefix) and not _is_computed(k, saved[k])},
-    )
-    if problems:
-        raise misfit(problems)
-    if unused:
-        warn(f"The model has no use for {len(unused)} old tensors: {', '.join(unused[:5])}")
-    return pairs
+    return pairs, [k for k in unused if k.startswith(prefix) and not _is_computed(k, saved[k])]
 
 
 def _is_computed(key: str, value: Any) -> bool:
@@ -131,5 +191,6 @@ def optimizer(old: Mapping[str, Any], binding: Binding) -> dict[str, Any]:
             binding[i]: shared | old["state"][i] for i in group["params"] if i in old["state"]
         }
         settings = {key: value for key, value in group.items() if key != "param_names"}
-        groups.append({**settings, "params": [binding[index] for index in group["params"]]})
+        kept = [binding[index] for index in group["params"]]
+        groups.append({**settings, "params": [n for n in kept if not n.startswith(_SPARE)]})
     return {"state": state, "param_groups": groups}

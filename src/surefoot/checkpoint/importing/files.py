@@ -12,13 +12,17 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from surefoot.checkpoint.importing.pickles import Builder, Hostile, Notes, Storage
+from surefoot.checkpoint.tensors import Stored, held
 from surefoot.errors import StorageError, SurefootError
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LFS = b"version https://git-lfs"
 _LARGEST_CHECKED_RECORD = 1 << 31
+_HOMES = WeakTensorKeyDictionary()
+"""The file and key of each tensor that is a view of a safetensors file."""
 
 
 def read_file(path: Path) -> Any:
@@ -33,7 +37,9 @@ def read_file(path: Path) -> Any:
         if head.startswith(b"\x80") and _LEGACY_MAGIC in head:
             return _read_legacy(path)
         if head[8:9] == b"{" and head[4:8] == bytes(4):
-            return safetensors.torch.load_file(path)
+            tensors = safetensors.torch.load_file(path)
+            _HOMES.update({tensor: (path, key) for key, tensor in tensors.items()})
+            return tensors
         if head.startswith(b"\x80"):
             with path.open("rb") as file:
                 Notes(file).load()
@@ -53,6 +59,23 @@ def read_file(path: Path) -> Any:
         raise SurefootError(f"{path} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
     what = "is neither a torch.save file nor a safetensors file" if head else "is empty"
     raise SurefootError(f"{path} {what}. Give a checkpoint, or the folder that holds it.")
+
+
+def stored(tensor: Tensor) -> Stored:
+    """A tensor from `read_file`, to be loaded into a model.
+
+    What is read through a mapped file counts as this process's memory for as long as it is mapped.
+    So a safetensors file is mapped anew for each read.
+    """
+    if tensor not in _HOMES:
+        return held(tensor)
+    path, key = _HOMES[tensor]
+
+    def fill(start: int, out: Tensor) -> None:
+        with safetensors.safe_open(path, "pt") as file:
+            out.copy_(file.get_tensor(key).view(-1)[start : start + out.numel()].view(out.shape))
+
+    return Stored(tuple(tensor.shape), tensor.dtype, fill)
 
 
 def _mapped(path: Path) -> mmap.mmap:

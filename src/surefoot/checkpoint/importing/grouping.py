@@ -4,10 +4,13 @@ An old file numbers its parameters group by group. The numbers are read by the g
 trainer is known to use, else by the usual ones, and a reading counts only if every shape fits.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from surefoot.errors import SurefootError
 
@@ -25,6 +28,8 @@ class Parameter:
     trainable: bool
     layer: str
     """The class of the module that holds it."""
+    spare: bool = False
+    """Whether only the old model has it. It then fits only a position that never trained."""
 
 
 Groups = list[list[Parameter]]
@@ -110,7 +115,7 @@ def _readings(
     known: Sequence[str],
 ) -> list[Binding]:
     held = {name for group in live for name in group}
-    scopes = [list(parameters), [p for p in parameters if p.name in held]]
+    scopes = [list(parameters), [p for p in parameters if p.name in held or p.spare]]
     if role:
         scopes.append([p for p in parameters if role in p.key.split(".")])
     scopes += [[p for p in scope if p.trainable] for scope in scopes]
@@ -147,11 +152,19 @@ def _fit(old: Any, groups: Groups) -> Binding | None:
     binding = {}
     for indexes, group in zip(positions, groups, strict=True):
         for index, parameter in zip(indexes, group, strict=True):
-            values = old["state"].get(index, {}).items()
-            if not all(_suits(key, value, parameter.shape) for key, value in values):
+            state = old["state"].get(index, {})
+            if (parameter.spare and state) or not _state_suits(state, parameter.shape):
                 return None
             binding[index] = parameter.name
     return binding
+
+
+def _state_suits(state: Mapping[str, Any], shape: tuple[int, ...]) -> bool:
+    # Quantised state is a code for each weight, beside a table and scales of shapes of their own.
+    codes = [v for v in state.values() if getattr(v, "dtype", None) in (torch.uint8, torch.int8)]
+    if codes:
+        return all(tuple(each.shape) in (shape, (math.prod(shape),)) for each in codes)
+    return all(_suits(key, value, shape) for key, value in state.items())
 
 
 def _suits(key: str, value: Any, shape: tuple[int, ...]) -> bool:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefoot import _torch
 from surefoot.checkpoint.frozen import Frozen
-from surefoot.checkpoint.importing import binding
+from surefoot.checkpoint.importing import binding, layouts
 from surefoot.checkpoint.importing.matching import is_run
 from surefoot.checkpoint.importing.old import Old, is_optimizer, whole_number
 from surefoot.checkpoint.importing.pickles import Foreign
@@ -24,6 +25,7 @@ from surefoot.data import PLAN_VERSION
 from surefoot.errors import SurefootError
 from surefoot.folder.branch import new_run
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.records import CheckpointRecord, Origin, Place, RunInfo
 from surefoot.group import Group
 
 _STORABLE = (bool, int, float, str, bytes, Tensor, np.ndarray, torch.dtype)
@@ -65,7 +67,9 @@ def import_checkpoint(
     if is_run(Path(source).expanduser()):
         raise SurefootError(f"{source} is a surefoot run already. Use `surefoot branch`.")
     old = read_checkpoint(source)
-    if step is not None:
+    if step is None:
+        layouts.check_step(old)
+    else:
         old.step, old.epoch, old.batch = step, None, None
     if not optimizer and old.optimizers:
         old.optimizers = {}
@@ -73,21 +77,25 @@ def import_checkpoint(
     training = {"optimizers": _optimizers(old, source), "schedulers": _schedulers(old)}
     snapshot = take(State({"model": _weights(old, source), binding.ENTRY: training}), 0)
 
-    step = old.step or 0
-    origin = {
-        **{"kind": "import", "step": step, "settings": None, "source": os.path.abspath(source)},
-        **{"layout": old.layout, "groupings": list(old.groupings), "ordered": old.ordered},
-        **{"epoch": old.epoch, "batch": old.batch},
-    }
-    folder = RunFolder(out)
-    with new_run(folder, origin, {"plan": PLAN_VERSION}) as info:
-        saver = Saver(
-            folder, Group(), Frozen(0, reference=False), token=info["id"], background=False
-        )
-        saver.exempt = list(snapshot.non_finite())  # masks of -inf
-        run = {"finished": False, "info": info, "unbounded": saver.exempt}
-        run["cursor"] = {"epoch": old.epoch or 0, "batch": 0, "sample": 0}
-        saver.save(step, snapshot, run, lambda saved: None)
+    origin = Origin(
+        "import",
+        old.step or 0,
+        source=os.path.abspath(source),
+        layout=old.layout,
+        groupings=list(old.groupings),
+        ordered=old.ordered,
+        epoch=old.epoch,
+        batch=old.batch,
+    )
+    folder, info = RunFolder(out), RunInfo.new(plan=PLAN_VERSION, origin=origin)
+    record = CheckpointRecord(
+        cursor=Place(old.epoch or 0, 0, 0),
+        unbounded=list(snapshot.non_finite()),  # masks of -inf
+        info=info,
+    )
+    with new_run(folder, info):
+        saver = Saver(folder, Group(), Frozen(0, reference=False))
+        saver.save(origin.step, snapshot, record, lambda saved: None, block=True)
     return _report(old, folder.location)
 
 
@@ -125,7 +133,7 @@ def _optimizers(old: Old, source: object) -> dict[str, Any]:
 
 def _schedulers(old: Old) -> dict[str, Any]:
     for role, saved in list(old.schedulers.items()):
-        if not (isinstance(saved, dict) and saved.keys() & {"last_epoch", "_schedulers"}):
+        if not (isinstance(saved, dict) and saved.keys() & {"last_epoch", _torch.INNER_SCHEDULERS}):
             old.left.append(f"{role} scheduler: it is not a torch scheduler's state".lstrip())
             del old.schedulers[role]
     return _storable(old.schedulers)

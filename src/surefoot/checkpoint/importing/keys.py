@@ -4,7 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+from surefoot import _torch
+
+_WRAPPERS = {*_torch.WRAPPER_CHILDREN, "_forward_module"}
 _CACHE = re.compile(r"(^|[._])(cos|sin)(_cached?)?$")
 
 

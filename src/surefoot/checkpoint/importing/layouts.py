@@ -25,7 +25,7 @@ Fields = dict[Any, Any]
 def interpret(content: Any, path: Path) -> Old:
     """Each reader takes the fields that it knows out of the dict. The rest is reported."""
     if (weights := as_weights(content)) is not None:
-        return Old("a state dict", weights)
+        return Old("a state dict", _without_language_head(weights))
     fields = dict(content) if isinstance(content, dict) else {}
     old = _reader(fields, path)(fields, path)
     old.left += [_described(key, value) for key, value in fields.items() if value is not None]
@@ -35,8 +35,12 @@ def interpret(content: Any, path: Path) -> Old:
 def _reader(fields: Fields, path: Path) -> Callable[[Fields, Path], Old]:
     if "MODEL_STATE" in fields:
         return _smi_ted
-    if "model" in fields and fields.keys() & {"local_step", "training"}:
+    if "model" in fields and (
+        fields.keys() & {"local_step", "local_epoch"} or is_optimizer(fields.get("training"))
+    ):
         return _hivemind
+    if "state_dict" in fields and fields.keys() & {"batch_total", "step_in_epoch", "saved_ckpts"}:
+        return _funasr_1
     lightning = {"pytorch-lightning_version", "optimizer_states", "lr_schedulers", "loops"}
     if "state_dict" in fields and fields.keys() & lightning:
         return _lightning
@@ -52,9 +56,23 @@ def _reader(fields: Fields, path: Path) -> Callable[[Fields, Path], Old]:
 def _hivemind(fields: Fields, path: Path) -> Old:
     old = Old("a hivemind backup", _weights(fields, path, "model"), groupings=("one", "by name"))
     old.dropped = [key for key in old.weights if keys.is_rotary_cache(key)]
-    _training(old, fields.pop("training", None), fields.pop("scheduler", None))
-    old.step = whole_number(fields.pop("local_step", None))
+    _training(old, _first(fields, ("training", *_OPTIMIZER)), _first(fields, _SCHEDULER))
+    # From hivemind 1.0 on, a step of the collaboration is called an epoch.
+    old.step = whole_number(_first(fields, ("local_step", "local_epoch")))
+    match old.optimizers.get(""):
+        case {"state": {"local_epoch": count} | {"local_step": count}} if old.step is None:
+            old.step = whole_number(count)
     return old
+
+
+def _without_language_head(weights: dict[str, Any]) -> dict[str, Any]:
+    """Weak-to-strong's classifier holds its backbone twice, and its head has no bias."""
+    score = weights.get("score.weight")
+    holders = {key.partition(".")[0] for key in weights}
+    if holders != {"lm", "transformer", "score"} or score is None or score.ndim != 2:
+        return weights
+    kept = {key: value for key, value in weights.items() if not key.startswith("lm.")}
+    return {**kept, "score.bias": weights.get("score.bias", score.new_zeros(len(score)))}
 
 
 def _saprot(fields: Fields, path: Path) -> Old:
@@ -71,12 +89,48 @@ def _saprot(fields: Fields, path: Path) -> Old:
 def correct_step(old: Old, counted: int | None) -> None:
     """SaProt divides its step by the accumulation count once too often."""
     if counted is not None and counted > (old.step or 0):
-        if old.step is not None:
-            old.notes.append(
-                f"The file says step {old.step}, but its optimizer has taken {counted} steps, "
-                "which is the count that is used."
-            )
-        old.step = counted
+        _use_count(old, counted)
+
+
+def _use_count(old: Old, counted: int) -> None:
+    if old.step is not None:
+        old.notes.append(
+            f"The file says step {old.step}, but its optimizer has taken {counted} steps, "
+            "which is the count that is used."
+        )
+    old.step = counted
+
+
+def check_step(old: Old) -> None:
+    """Say if the file's counter and its only optimizer's disagree."""
+    counted = updates(old.optimizers.get("")) if len(old.optimizers) == 1 else None
+    if counted is not None and old.step is not None and counted != old.step:
+        old.notes.append(
+            f"The file says step {old.step}, which is used, but its optimizer has taken {counted} "
+            f"steps. If that is the right count, import it again with --step {counted}."
+        )
+
+
+def _funasr_1(fields: Fields, path: Path) -> Old:
+    """`epoch` is the one to start. The other counters are of batches, several to an update."""
+    old = Old("a FunASR 1.x checkpoint", _weights(fields, path, "state_dict"), groupings=("one",))
+    _training(old, fields.pop("optimizer", None), fields.pop("scheduler", None))
+    inside, step, total, also_total = (
+        whole_number(fields.pop(key, None))
+        for key in ("step_in_epoch", "step", "batch_total", "total_step")
+    )
+    inside, total = step if inside is None else inside, total or also_total
+    counted = updates(old.optimizers.get(""))
+    old.step = total if counted is None else counted
+    per_update = max(1, round(total / counted)) if total and counted else 1
+    if total is not None and total != old.step:
+        old.notes.append(f"The file counts {total} batches. The step is its {old.step} updates.")
+    old.epoch = whole_number(fields.pop("epoch", None))
+    # In an epoch that is read in parts, the count starts again with each.
+    in_later_part = whole_number(fields.pop("data_split_i", None))
+    if old.epoch is not None and not in_later_part:
+        old.batch = (inside or 0) // per_update
+    return old
 
 
 def _funasr(fields: Fields, path: Path) -> Old:
@@ -158,8 +212,18 @@ def _other(fields: Fields, path: Path) -> Old:
     old = Old("a torch.save file", _weights(fields, path, key))
     _training(old, _first(fields, _OPTIMIZER), _first(fields, _SCHEDULER))
     old.step = whole_number(_first(fields, _STEP))
+    counted = updates(old.optimizers.get(""))
     if old.step is None:
         _count_steps(old)
+    elif counted is not None and counted != old.step:
+        # The field may count batches, or start again each epoch. A scheduler breaks the tie.
+        match old.schedulers.get(""):
+            case {"last_epoch": int(stepped)} if stepped in (counted, old.step):
+                wrong = stepped == counted
+            case _:
+                wrong = counted > old.step
+        if wrong:
+            _use_count(old, counted)
     return old
 
 
@@ -181,7 +245,14 @@ def _count_steps(old: Old) -> None:
 
 
 def _first(fields: Fields, names: tuple[str, ...]) -> Any:
-    return next((fields.pop(name) for name in names if name in fields), None)
+    """Beside "optimizer_state", an "optimizer" may be a mere name. So states come first."""
+    present = [name for name in names if name in fields]
+    states = [name for name in present if is_optimizer(fields[name]) or _is_scheduler(fields[name])]
+    return next((fields.pop(name) for name in states or present), None)
+
+
+def _is_scheduler(value: Any) -> bool:
+    return isinstance(value, dict) and "last_epoch" in value
 
 
 def _weights(fields: Fields, path: Path, key: Any) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Starting from other weights: load what fits, and say what did not."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ from torch import Tensor, nn
 
 from surefoot.checkpoint import modules
 from surefoot.checkpoint.importing import keys
+from surefoot.checkpoint.importing.files import stored
 from surefoot.checkpoint.importing.reading import read_checkpoint
-from surefoot.checkpoint.tensors import Stored, held
-from surefoot.checkpoint.weights import load_weights
+from surefoot.checkpoint.tensors import Stored
+from surefoot.checkpoint.weights import open_weights
 from surefoot.errors import SurefootError
 from surefoot.folder import layout
+from surefoot.group import Group
 
 # What training modules, Lightning's above all, call the model that they hold.
 _HOLDERS = ("", "model.", "net.", "network.", "base_model.model.", "model.model.")
@@ -50,12 +53,45 @@ def load_matching(
     `source` is a state dict, any checkpoint that can be imported, or a run folder, where `which`
     is "last", "best" or a step.
     """
-    saved, live = _weights(source, which), modules.capture(model)
-    tensors = {key: value for key, value in live.items() if isinstance(value, Tensor)}
+    with matching(model, source, which) as found:
+        found.load()
+    return found.match
+
+
+@dataclass(frozen=True)
+class Matching:
+    model: nn.Module
+    match: Match
+    values: dict[str, Stored]
+    """What is to be loaded, under the model's keys."""
+
+    def load(self) -> None:
+        live = modules.capture(self.model)
+        kept = {k: Stored(tuple(v.shape), v.dtype, None) for k, v in _tensors(live).items()}
+        modules.restore(self.model, live | kept | self.values)
+
+
+@contextmanager
+def matching(
+    model: nn.Module, source: Any, which: str | int = "last", group: Group | None = None
+) -> Iterator[Matching]:
+    """What fits. The model may be sharded before it is loaded."""
+    with _weights(source, which, group or Group()) as saved:
+        match, pairs = _match(model, saved, source)
+        yield Matching(model, match, {key: saved[pairs[key]] for key in match.loaded})
+
+
+def _tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {key: value for key, value in state.items() if isinstance(value, Tensor)}
+
+
+def _match(model: nn.Module, saved: dict[str, Stored], source: Any) -> tuple[Match, dict[str, str]]:
+    """Also gives the source's key for each of the model's."""
+    tensors = _tensors(modules.capture(model))
 
     def fitting(pairs: dict[str, str]) -> list[str]:
         return [
-            key for key in tensors if key in pairs and saved[pairs[key]].shape == live[key].shape
+            key for key in tensors if key in pairs and saved[pairs[key]].shape == tensors[key].shape
         ]
 
     choices = (keys.pair(tensors, saved, old, new) for old, new in _prefixes(model))
@@ -69,27 +105,29 @@ def load_matching(
             f"No weight of {name} fits the model. It has {_sample(saved)}, and the model has "
             f"{_sample(tensors)}. Choose the model that it was trained with."
         )
-    state = {**live, **{k: Stored(tuple(v.shape), v.dtype, None) for k, v in tensors.items()}}
-    modules.restore(model, state | {key: held(saved[pairs[key]]) for key in loaded})
     taken = set(loaded)
     return Match(
         tuple(loaded),
         tuple(key for key in tensors if key not in pairs),
         tuple(key for key in saved if key not in used),
         tuple(key for key in tensors if key in pairs and key not in taken),
-    )
+    ), pairs
 
 
-def _weights(source: Any, which: str | int) -> dict[str, Tensor]:
+@contextmanager
+def _weights(source: Any, which: str | int, group: Group) -> Iterator[dict[str, Stored]]:
+    """No values are read until they are loaded, and then only those that this process keeps."""
     if isinstance(source, Mapping):
         weights = source
     elif "://" in os.fspath(source) or is_run(Path(source).expanduser()):
-        weights = load_weights(os.path.expanduser(source), which)
+        with open_weights(os.path.expanduser(source), which, "model", group) as saved:
+            yield saved
+        return
     elif which != "last":
         raise SurefootError(f"which={which!r} picks from a run folder, and {source} is not one.")
     else:
         weights = read_checkpoint(source, training=False).weights
-    return {key: value for key, value in weights.items() if isinstance(value, Tensor)}
+    yield {key: stored(value) for key, value in _tensors(weights).items()}
 
 
 def is_run(path: Path) -> bool:
@@ -107,6 +145,6 @@ def _prefixes(model: nn.Module) -> list[tuple[str, str]]:
     return list(dict.fromkeys(found))
 
 
-def _sample(weights: Mapping[str, Tensor]) -> str:
+def _sample(weights: Mapping[str, Tensor | Stored]) -> str:
     shown = [f"{key} {list(value.shape)}" for key, value in list(weights.items())[:2]]
     return ", ".join(shown) + (", ..." if len(weights) > 2 else "") if shown else "no tensor"

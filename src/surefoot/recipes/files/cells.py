@@ -1,11 +1,11 @@
-"""Cuts delimited text into cells.
+"""Cuts delimited text into cells. A quote that does not close a cell is text."""
 
-The csv module has a process-wide limit on a cell's size, and after a stray opening quote it
-either fails or swallows the rows that follow. Here a quote that does not close a cell is text.
-"""
-
+import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+
+from surefoot.recipes.files.decode import LINE
 
 Record = tuple[int, list[str]]
 """The line on which a record starts, and its cells."""
@@ -13,43 +13,31 @@ Record = tuple[int, list[str]]
 
 def records(text: str, delimiter: str) -> Iterator[Record]:
     """The records that are not blank, with stripped cells. `" "` cuts at runs of white space."""
-    cell = _cell_pattern(delimiter)
-    start, line = 0, 1
-    while start < len(text):
-        end = text.find("\n", start)
-        end = len(text) if end < 0 else end
-        if text.find('"', start, end) < 0:
-            cells = text[start:end].split(None if delimiter == " " else delimiter)
-        else:
-            cells, end = _quoted_record(text, start, cell)
-        cells = [value.strip() for value in cells]
-        if any(cells):
-            yield line, cells
-        line += 1 + text.count("\n", start, end)
-        start = end + 1
+    # The limit on a cell's size holds for the whole process, so it is never lowered.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    taken = 0
+    for number, line in enumerate(LINE.finditer(text), 1):
+        if number > taken:
+            cells = _cells(line, delimiter)
+            taken = number + "".join(cells).count("\n")
+            if any(cells := [cell.strip() for cell in cells]):
+                yield number, cells
 
 
-def _cell_pattern(delimiter: str) -> re.Pattern[str]:
-    mark = re.escape(delimiter)
-    # Many TSV files quote nothing, so two stray quotes must not join the rows between them.
-    inside = r'(?:[^"\t]++|"")*+|(?:[^"\n]++|"")*+' if delimiter == "\t" else r'(?:[^"]++|"")*+'
-    return re.compile(
-        rf' *+(?:"(?P<doubled>{inside})" *?|"(?P<escaped>(?:[^"\\\n]++|\\.)*+)" *?'
-        rf"|(?P<bare>[^{mark}\n]*+))(?:(?P<more>{mark})|(?=\n)|\Z)"
-    )
-
-
-def _quoted_record(text: str, start: int, cell: re.Pattern[str]) -> tuple[list[str], int]:
-    cells = []
-    while True:
-        match = cell.match(text, start)
-        assert match  # A bare cell matches anything.
-        if match["doubled"] is not None:
-            cells.append(match["doubled"].replace('""', '"'))
-        elif match["escaped"] is not None:
-            cells.append(re.sub(r'\\(["\\])', r"\1", match["escaped"]))
-        else:
-            cells.append(match["bare"])
-        start = match.end()
-        if not match["more"]:
-            return cells, start
+def _cells(first: re.Match[str], delimiter: str) -> list[str]:
+    """The record that starts on the line `first`."""
+    # As written; then without padding after a quoted cell; then with backslash escapes too.
+    for attempt in range(3 if '"' in first[0] else 0):
+        lines = (line[0] for line in LINE.finditer(first.string, first.start()))
+        if attempt > 0:
+            lines = (re.sub(rf'" +(?={re.escape(delimiter)}|$)', '"', line) for line in lines)
+        if attempt > 1:
+            lines = (re.sub(r'\\(\\)|\\(")', r"\1\2\2", line) for line in lines)
+        with suppress(csv.Error):
+            # Unless it is strict, a reader swallows the rows that follow a stray opening quote.
+            cells = next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+            # Many TSV files quote nothing, so two stray quotes must not join the rows between them.
+            if delimiter != "\t" or not any("\t" in cell and "\n" in cell for cell in cells):
+                return cells
+    line = " ".join(first[0].split()) if delimiter == " " else first[0]
+    return next(csv.reader([line], delimiter=delimiter, quoting=csv.QUOTE_NONE))

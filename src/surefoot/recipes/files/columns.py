@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Literal
@@ -27,6 +27,9 @@ class Column:
     required: if false, the value is None where the file or the row has none.
     override: the user's choice, as a name or a position from 1.
     setting: the setting that gives `override`, for messages; by default `<role>_column`.
+    incidental: an optional column that the user may not know to be read, such as the split. It is
+        looked for last, and has no say in which row is the header or which column is which.
+    keep_na: among numeric labels, `NA` and the like are classes, and not missing values.
     """
 
     role: str
@@ -35,6 +38,9 @@ class Column:
     required: bool = True
     override: str | int | None = None
     setting: str | None = None
+    _: KW_ONLY
+    incidental: bool = False
+    keep_na: bool = False
 
     @cached_property
     def known_as(self) -> tuple[str, ...]:
@@ -67,11 +73,16 @@ def main_column(columns: Sequence[Column]) -> Column:
     return next((c for c in columns if c.required and c.kind == "text"), columns[0])
 
 
+def deciding(columns: Sequence[Column]) -> list[Column]:
+    """The columns by which a file's layout is worked out."""
+    return [column for column in columns if not column.incidental or column.override is not None]
+
+
 def match_names(path: Path, fields: Sequence[str], columns: Sequence[Column]) -> dict[str, int]:
     """Each role's index in `fields`. An optional column that is absent is left out."""
     found: dict[str, int] = {}
     # The user's choices come first, so that a usual name cannot take the same field.
-    for column in sorted(columns, key=lambda c: (c.override is None, not c.required)):
+    for column in sorted(deciding(columns), key=lambda c: (c.override is None, not c.required)):
         free = {i: field for i, field in enumerate(fields) if i not in found.values()}
         matches = _matches(column, free)
         if len(matches) > 1 and column.required:
@@ -99,6 +110,15 @@ def match_names(path: Path, fields: Sequence[str], columns: Sequence[Column]) ->
             f"{path} has no {column.role} column: looked for {listed(wanted)}, and found "
             f"{listed(fields) or 'no names'}. Name it with {column.option}=NAME."
         )
+    for column in columns:
+        if column.incidental and column.override is None:
+            free = {i: field for i, field in enumerate(fields) if i not in found.values()}
+            if matches := _matches(column, free):
+                found[column.role] = matches[0]
+            if len(matches) > 1:
+                names = [fields[i] for i in matches]
+                message = "%s: %s could each be the %s. The first is taken."
+                log.warning(message, path, listed(names), column.role)
     return found
 
 
@@ -112,8 +132,12 @@ def _matches(column: Column, fields: dict[int, str]) -> list[int]:
     if preferred := [i for i, name in names.items() if name == column.known_as[0]]:
         return preferred
     usual = [i for known in column.known_as for i, name in names.items() if name == known]
-    if usual or column.override is not None or not column.required:
+    if usual or column.override is not None:
         return usual
+    if column.incidental and column.role == "split":  # `random_split`, `split_scaffold`
+        return [i for i, name in names.items() if "split" in name.split("_")]
+    if not column.required:
+        return []
     # `Protein sequence` and `Fitness (log)` fit. `sequence_id` does not.
     last_words = {i: plain(re.split(r"[(\[]", f)[0]).split("_")[-1] for i, f in fields.items()}
     return [i for i, word in last_words.items() if word in column.known_as]

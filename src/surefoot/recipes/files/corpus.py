@@ -1,6 +1,7 @@
 """Running text for language models: one file, or a folder of them."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from surefoot.errors import SurefootError
@@ -8,8 +9,9 @@ from surefoot.recipes.files import limits
 from surefoot.recipes.files.columns import Column, listed
 from surefoot.recipes.files.decode import read_text
 from surefoot.recipes.files.folders import FORMATS, entries, split_paths, splits_digest, suffix
-from surefoot.recipes.files.read import read_rows
-from surefoot.recipes.files.rows import log
+from surefoot.recipes.files.read import read_marked, read_rows
+from surefoot.recipes.files.rows import Row, log
+from surefoot.recipes.files.splits import usable
 
 _PLAIN = {".txt", ".text", ".raw", ".tokens"}
 _PROSE = _PLAIN | {".md", ".rst", ""}
@@ -27,11 +29,17 @@ class Corpus:
     digest: str
 
 
-def read_corpus(path: str | Path, *, column: Column = _TEXT, skip_bad_rows: bool = False) -> Corpus:
+def read_corpus(
+    path: str | Path,
+    *,
+    column: Column = _TEXT,
+    skip_bad_rows: bool = False,
+    split_column: str | int | None = None,
+) -> Corpus:
     """Read a file, a folder with train, valid and test, or all the text files under a folder.
 
     Files are joined in order of name, each on a new line. A table or JSON file gives the
-    texts of `column`, with a blank line between them.
+    texts of `column`, with a blank line between them. `split_column` is as in `read_splits`.
     """
     path = Path(path).expanduser()
     found = split_paths(path, _PROSE | _RECORDS) if path.is_dir() else {}
@@ -42,7 +50,13 @@ def read_corpus(path: str | Path, *, column: Column = _TEXT, skip_bad_rows: bool
         used = {entry for paths in found.values() for entry in paths}
         if rest := [entry.name for entry in entries(path, {".txt"}) if entry not in used]:
             log.warning("%s has a train split, so these are not read: %s.", path, listed(rest))
-    texts = {split: _joined(path, paths, column, skip_bad_rows) for split, paths in files.items()}
+    if all(suffix(file) in _RECORDS for paths in files.values() for file in paths):
+        for paths in files.values():
+            limits.check_bytes(path, sum(file.stat().st_size for file in paths if file.exists()))
+        rows = usable(read_marked(files, [column], split_column), None, skip_bad_rows=skip_bad_rows)
+        texts = {split: _paragraphs(part, column) for split, part in rows.items()}
+    else:
+        texts = {s: _joined(path, paths, column, skip_bad_rows) for s, paths in files.items()}
     return Corpus(texts["train"], texts.get("valid"), texts.get("test"), splits_digest(files))
 
 
@@ -66,13 +80,17 @@ def _under(folder: Path, suffixes: set[str]) -> list[Path]:
     return files
 
 
+def _paragraphs(rows: list[Row], column: Column) -> str:
+    files = (part for _, part in groupby(rows, key=lambda row: row.path))
+    return "".join("\n\n".join(row[column.role] for row in part) + "\n" for part in files)
+
+
 def _joined(root: Path, files: list[Path], column: Column, skip_bad_rows: bool) -> str:
     parts: list[str] = []
     size = 0
     for file in files:
         if suffix(file) in _RECORDS:
-            rows = read_rows(file, [column], skip_bad_rows=skip_bad_rows)
-            text = "\n\n".join(row[column.role] for row in rows) + "\n"
+            text = _paragraphs(read_rows(file, [column], skip_bad_rows=skip_bad_rows), column)
         else:
             text = read_text(file)
         size += len(text)

@@ -1,22 +1,24 @@
 """From a file's bytes to its text: gzip, encodings and line ends."""
 
-import codecs
 import gzip
 import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+import charset_normalizer
+
 from surefoot.errors import SurefootError
 from surefoot.recipes.files import limits
+from surefoot.recipes.files.rows import log
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
+# Short files fit many encodings, so only these are tried. Without "ascii" among them, the
+# library does not stop at sound UTF-8, and may prefer Windows-1252 to it.
+_ENCODINGS = ["ascii", "utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
+# Almost any bytes decode as one of these, so the user is told.
+_GUESSES = {
+    "cp1252": "Windows-1252",
+    **dict.fromkeys(["utf_16_le", "utf_16_be"], "UTF-16 with no byte-order mark"),
 }
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
@@ -27,11 +29,7 @@ _FOREIGN = {
     b"%PDF-": "a PDF. Save its content as text",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run: git lfs pull",
 }
-# Accents and curly quotes as UTF-8 writes them. Windows-1252 text has no use for these pairs.
-_SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]")
-_HIGH_RUN = re.compile(rb"[\x80-\xff]+")
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
-_SAMPLE_BYTES = 2**20
+LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 def read_text(path: str | Path) -> str:
@@ -50,7 +48,7 @@ def read_lines(path: str | Path) -> Iterator[tuple[int, str]]:
 def lines(text: str) -> Iterator[tuple[int, str]]:
     """As `read_lines`, for decoded text."""
     # str.splitlines also breaks at U+2028 and form feeds, which are legal inside a JSON string.
-    for number, match in enumerate(_LINE.finditer(text), 1):
+    for number, match in enumerate(LINE.finditer(text), 1):
         if line := match[0].strip():
             yield number, line
 
@@ -87,56 +85,17 @@ def decode(path: Path, data: bytes) -> str:
     for magic, what in _FOREIGN.items():
         if data.startswith(magic):
             raise SurefootError(f"{path} is {what}.")
-    encoding = _encoding(data)
-    if b"\0" in data and encoding in (None, "utf-8"):
+    # Not preemptive: a `charset=` in a row of data says nothing about the file.
+    match = charset_normalizer.from_bytes(
+        data, cp_isolation=_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    if match is None or "\0" in (text := str(match)):
         raise SurefootError(
-            f"{path} is not a text file: line {_line_at(data, data.index(0))} holds a zero byte. "
-            "Unpack it if it is an archive, or save it as UTF-8 text."
+            f"{path} is not a text file in UTF-8, UTF-16 or Windows-1252: it holds zero bytes, or "
+            "uses another encoding. Unpack it if it is an archive, or save it as UTF-8."
         )
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        legacy = None if encoding else _windows_1252(data)
-        if legacy is None:
-            raise SurefootError(
-                f"{path}, line {_line_at(data, error.start)}: byte {data[error.start]:#04x} is not "
-                f"{(encoding or 'utf-8').upper()}, and the file does not read as Windows-1252 "
-                "either. It mixes encodings or uses another one: save it as UTF-8."
-            ) from None
-        text = legacy
+    if guess := _GUESSES.get(match.encoding):
+        log.warning("%s is read as %s. If that garbles its text, save it as UTF-8.", path, guess)
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Files joined with `cat` keep their marks, and DOS tools end a file with Ctrl-Z.
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
-
-
-def _encoding(data: bytes) -> str | None:
-    """The encoding that a byte-order mark states, or that UTF-16's zero bytes give away."""
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    head = data[:4096]
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 8 and min(even, odd) <= max(even, odd) / 10:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
-
-
-def _windows_1252(data: bytes) -> str | None:
-    """Almost any bytes decode as Windows-1252, so first rule out what would come out garbled."""
-    if _SURELY_UTF8.search(data):
-        return None
-    first = _HIGH_RUN.search(data)
-    start = first.start() if first else 0
-    runs = _HIGH_RUN.findall(data, start, start + _SAMPLE_BYTES)
-    # Western accents stand alone or in pairs; Chinese or Cyrillic code pages fill whole words.
-    in_words = sum(len(run) for run in runs if len(run) > 3 and len(set(run)) > 2)
-    if in_words > sum(map(len, runs)) / 2:
-        return None
-    try:
-        return data.decode("cp1252")
-    except UnicodeDecodeError:
-        return None
-
-
-def _line_at(data: bytes, offset: int) -> int:
-    return data.count(b"\n", 0, offset) + 1

@@ -8,6 +8,7 @@ import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes.files.columns import listed
+from surefoot.recipes.files.rows import log
 
 FORMATS = {
     **dict.fromkeys([".csv", ".tsv", ".tab"], "table"),
@@ -18,7 +19,7 @@ FORMATS = {
     **dict.fromkeys([".smi", ".smiles", ".ism"], "smi"),
     **dict.fromkeys([".txt", ".text"], "text"),
 }
-_SPLITS = {
+SPLIT_WORDS = {
     **dict.fromkeys(["train", "training", "trn"], "train"),
     **dict.fromkeys(["valid", "validation", "val", "dev", "devel", "development"], "valid"),
     **dict.fromkeys(["test", "testing", "tst"], "test"),
@@ -26,6 +27,7 @@ _SPLITS = {
 }
 # Numbers that mark folds or versions, not shards. Joined, folds would train on every test row.
 _NUMBERS = re.compile(r"((?:fold|(?<![a-z])(?:cv|split|seed|rep|version|v))[-_ ]?\d+)|\d+", re.I)
+_UNREAD = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl", ".arrow"}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_(info|infos|dict))(\..*)?")
 
 
@@ -56,17 +58,24 @@ def split_paths(folder: str | Path, suffixes: Collection[str] = FORMATS) -> dict
     """
     found: dict[str, list[Path]] = {}
     for path in entries(Path(folder).expanduser(), suffixes):
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower())
-        names = {_SPLITS.get(word) or _SPLITS.get(word.removesuffix("set")) for word in words}
-        splits = [name for name in names if name]
-        if len(splits) == 1:
-            found.setdefault(splits[0], []).append(path)
-    if "eval" in found:
+        if split := _split_named(path):
+            found.setdefault(split, []).append(path)
+    if evals := found.pop("eval", None):
         # Beside a validation set, "eval" is the test set, as in speech corpora.
-        found.setdefault("test" if "valid" in found else "valid", found.pop("eval"))
+        split = "test" if "valid" in found else "valid"
+        if split not in found:
+            found[split] = evals
+        elif "train" in found:  # without it, a reader of text takes every file for training
+            log.warning("%s is not read: the folder has both valid and test data.", evals[0])
     for split, paths in found.items():
         found[split] = one_set([path for path in paths if path.is_file()] or paths, split)
     return {split: found[split] for split in ("train", "valid", "test") if split in found}
+
+
+def _split_named(path: Path) -> str | None:
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.name).lower())
+    splits = {SPLIT_WORDS.get(word.removesuffix("set")) for word in words} - {None}
+    return splits.pop() if len(splits) == 1 else None
 
 
 def one_set(paths: list[Path], split: str) -> list[Path]:
@@ -83,7 +92,14 @@ def data_files(path: Path) -> dict[str, list[Path]]:
     """The files of each split. A lone file, or a folder's only data file, is all `train`."""
     if not path.is_dir():
         return {"train": [path]}
-    found = split_paths(path) or {"train": [path]}
+    found = split_paths(path)
+    for file in entries(path, _UNREAD):
+        if file.is_file() and (split := _split_named(file)) and split not in found:
+            message = f"{file} is in a format that is not read. Unpack it, or save it as CSV."
+            if split == "train" and found:
+                raise SurefootError(message)
+            log.warning(message)
+    found = found or {"train": [path]}
     if "train" not in found:
         names = listed([file.name for paths in found.values() for file in paths])
         raise SurefootError(

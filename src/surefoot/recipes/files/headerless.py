@@ -2,14 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from surefoot.errors import SurefootError
-from surefoot.recipes.files.columns import Column, listed
-from surefoot.recipes.files.values import is_number
+from surefoot.recipes.files.columns import Column, deciding, listed
+from surefoot.recipes.files.folders import SPLIT_WORDS
+from surefoot.recipes.files.values import NO_NUMBER, is_number
 
-_NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf(inity)?|#.*[!?]|#n/a|[-?]", re.IGNORECASE)
 _SERIAL = re.compile(r"[^\W\d]+[-.]?\d+")
 
 
@@ -20,7 +21,7 @@ def starts_with_header(sample: Sequence[Sequence[str]]) -> bool:
         if not first:
             continue
         if _numeric(rest):
-            votes.append(not is_number(first) and not _NO_NUMBER.fullmatch(first))
+            votes.append(not is_number(first) and not NO_NUMBER.fullmatch(first))
         elif len(rest) >= 4 and _repeating(rest):
             # One rare class may be chance; a lone value among only frequent ones is a name.
             votes.append(first not in rest and min(Counter(rest).values()) > 1)
@@ -38,7 +39,10 @@ def match_content(
             if column.position not in cells:
                 raise _unclear(path, sample[0], column, f"no column {column.override!r}")
             found[column.role] = column.position
-    wanted = [column for column in columns if column.role not in found]
+    marks = [i for i in cells if {cell.casefold() for cell in cells[i]} <= SPLIT_WORDS.keys()]
+    if len(cells) > sum(column.required for column in columns) and len(marks) == 1:
+        found = {c.role: marks[0] for c in columns if c.incidental and c.role == "split"} | found
+    wanted = [column for column in deciding(columns) if column.role not in found]
     required = [column for column in wanted if column.required]
     free = [i for i in cells if i not in found.values() and any(cells[i])]
     if len(free) == len(wanted) > 2 and all(column.kind == "text" for column in wanted):
@@ -58,6 +62,27 @@ def match_content(
     if texts and len(free) != len(texts):
         raise _unclear(path, sample[0], texts[0], f"no clear {texts[0].role} column")
     return found | {column.role: i for column, i in zip(texts, free, strict=False)}
+
+
+def with_split(
+    found: dict[str, Any],
+    columns: Sequence[Column],
+    first: Mapping[Any, Any],
+    cells_of: Callable[[Any], Iterable[Any]],
+) -> dict[str, Any]:
+    """`found`, and a split column with no usual name: it holds only train and other splits.
+
+    `found` has each role's position or key, and `first` has the first row's cells by the same.
+    """
+    wanted = any(c.incidental and c.role == "split" and c.override is None for c in columns)
+    if not wanted or "split" in found:
+        return found
+    for key, cell in first.items():
+        if key not in found.values() and str(cell).casefold() in SPLIT_WORDS:
+            marks = {SPLIT_WORDS.get(str(each).casefold()) for each in cells_of(key) if each}
+            # Only the first candidate is read through, as each costs a pass over the file.
+            return found | {"split": key} if None not in marks and marks > {"train"} else found
+    return found
 
 
 def _targets(column: Column, cells: dict[int, Sequence[str]]) -> list[int]:

@@ -10,7 +10,7 @@ from surefoot.errors import SurefootError
 from surefoot.recipes.files import limits
 from surefoot.recipes.files.columns import Column, listed, main_column, match_names, plain
 from surefoot.recipes.files.decode import lines
-from surefoot.recipes.files.headerless import match_content
+from surefoot.recipes.files.headerless import match_content, with_split
 from surefoot.recipes.files.rows import Row
 
 # Not strict: a raw tab inside a string has only one meaning.
@@ -121,6 +121,7 @@ def _pick(path: Path, rows: list[Row], columns: Sequence[Column]) -> None:
                 spellings.setdefault(plain(key), key)
         fields = list(dict.fromkeys([*objects[0], *spellings.values()]))
         keys = {role: fields[i] for role, i in match_names(path, fields, columns).items()}
+        keys = with_split(keys, columns, objects[0], lambda key: (o.get(key) for o in objects))
     elif arrays := [item for item in items if isinstance(item, list) and item]:
         shape = list
         sample = [list(map(str, item)) for item in arrays[:200] if len(item) == len(arrays[0])]

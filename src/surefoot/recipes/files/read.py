@@ -1,7 +1,7 @@
 """From `--data` to checked rows, whatever the format."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from surefoot.errors import SurefootError
@@ -9,11 +9,13 @@ from surefoot.recipes.files import limits
 from surefoot.recipes.files.columns import Column
 from surefoot.recipes.files.decode import decode, read_bytes
 from surefoot.recipes.files.folders import FORMATS, data_files, splits_digest, suffix
+from surefoot.recipes.files.labels import is_regression, mark_missing
+from surefoot.recipes.files.marks import follow_marks, mark_columns
 from surefoot.recipes.files.objects import json_rows
 from surefoot.recipes.files.parquet import parquet_rows
 from surefoot.recipes.files.rows import Check, Row, check_rows
 from surefoot.recipes.files.sequences import fasta_rows, smi_rows
-from surefoot.recipes.files.splits import Splits, make_splits
+from surefoot.recipes.files.splits import Splits, make_splits, usable
 from surefoot.recipes.files.tables import find_layout, table_rows
 from surefoot.recipes.files.values import convert
 
@@ -36,6 +38,10 @@ def read_rows(
 ) -> list[Row]:
     """The rows of one file, in order. Bad rows raise one error that names them, unless skipped."""
     rows = _read_file(Path(path).expanduser(), columns)
+    for column in _labels(columns):
+        # Measurements are read again as numbers, which reports these rows.
+        if not is_regression([row for row in rows if not row.problem], column.role):
+            mark_missing(rows, column)
     return check_rows(rows, check, skip_bad_rows=skip_bad_rows)
 
 
@@ -48,31 +54,44 @@ def read_splits(
     skip_bad_rows: bool = False,
     valid_share: float = 0.1,
     test_share: float = 0.1,
+    split_column: str | int | None = None,
 ) -> Splits:
     """Read one file, or a folder with train, valid and test files.
 
-    A split that has no file is cut from train by `seed`; with a share of 0 it stays empty.
+    `split_column` is the column that marks one file's rows as train, valid or test, or "auto" to
+    look for it. With None, a warning says if there is one.
+    A split that is not given is cut from train by `seed`; with a share of 0 it stays empty.
     The bad rows of all files are reported together.
     """
     files = data_files(Path(path).expanduser())
-    read = {
-        split: [row for file in paths for row in _read_file(file, columns)]
-        for split, paths in files.items()
-    }
-    everything = [row for rows in read.values() for row in rows]
-    skipped = len(everything) - len(check_rows(everything, check, skip_bad_rows=skip_bad_rows))
-    given = {split: [row for row in rows if not row.problem] for split, rows in read.items()}
-    for split, rows in given.items():
-        if not rows:
-            raise SurefootError(f"No row of {files[split][0]} can be used. Fix it or remove it.")
+    read = read_marked(files, columns, split_column)
+    for column in _labels(columns):
+        mark_missing([row for rows in read.values() for row in rows], column)
+    given = usable(read, check, skip_bad_rows=skip_bad_rows)
     return make_splits(
         given,
         seed=seed,
         digest=splits_digest(files),
-        skipped=skipped,
+        skipped=sum(map(len, read.values())) - sum(map(len, given.values())),
         valid_share=valid_share,
         test_share=test_share,
     )
+
+
+def read_marked(
+    files: Mapping[str, list[Path]], columns: Sequence[Column], split_column: str | int | None
+) -> Mapping[str, list[Row]]:
+    """Every row, the bad ones included, under the split that its file or its mark gives it."""
+    marks = mark_columns(split_column, columns)
+    read = {
+        split: [row for file in paths for row in _read_file(file, [*columns, *marks])]
+        for split, paths in files.items()
+    }
+    return follow_marks(read, split_column, marks) if marks else read
+
+
+def _labels(columns: Sequence[Column]) -> list[Column]:
+    return [column for column in columns if column.kind == "label" and not column.keep_na]
 
 
 def _read_file(path: Path, columns: Sequence[Column]) -> list[Row]:

@@ -80,6 +80,12 @@ def _listing(bad: list[Row]) -> str:
     return "\n".join(listing)
 
 
+def named(rows: Iterable[Row]) -> str:
+    """The files that rows came from, for a message."""
+    paths = [str(path) for path in dict.fromkeys(row.path for row in rows)]
+    return ", ".join(paths[:3]) + (", ..." if len(paths) > 3 else "") or "the data"
+
+
 def shown(value: object) -> str:
     """A user's value, quoted and short enough for a message."""
     text = str(value)

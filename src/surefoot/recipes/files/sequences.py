@@ -26,7 +26,7 @@ def fasta_rows(path: Path, text: str, columns: Sequence[Column]) -> list[Row]:
     chosen = {name for column in others for name in column.known_as}
     fields = [key for key in keys if key != ">" and (key in chosen or key not in _UNIPROT_KEYS)]
     required = [column for column in others if column.required and column.override is None]
-    if rows and required and set(fields) <= {"id", "name", "description"}:
+    if rows and required and set(fields) <= {"id", "name", "description", "set", "split"}:
         role = required[0].role
         raise SurefootError(
             f"{path} has no {role} in its FASTA headers. Write each as: >name {role}=VALUE"

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import xxhash
 
 from surefoot.errors import SurefootError
-from surefoot.recipes.files.rows import Row, log
+from surefoot.recipes.files.labels import Classes
+from surefoot.recipes.files.rows import Check, Row, check_rows, log, named, shown
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,41 @@ def report_repeats(splits: Splits, key: str, noun: str) -> None:
         )
 
 
+def classes_of(splits: Splits) -> Classes:
+    """The classes of all the rows, with a warning for those that no training row has."""
+    classes = Classes.of(splits.rows)
+    trained = {classes.index(row["label"]) for row in splits.train}
+    unseen: dict[int, list[Row]] = {}
+    for row in splits.valid + splits.test:
+        if (index := classes.index(row["label"])) not in trained:
+            unseen.setdefault(index, []).append(row)
+    if unseen:
+        listing = [
+            f"{shown(classes.names[index])} ({len(rows):,} held out, first at {rows[0].where})"
+            for index, rows in unseen.items()
+        ]
+        log.warning(
+            "These labels occur only outside the training split, so the model cannot learn them: "
+            + "; ".join(listing[:10])
+            + ("; ..." if len(listing) > 10 else ".")
+        )
+    return classes
+
+
+def usable(
+    read: Mapping[str, list[Row]], check: Check | None, *, skip_bad_rows: bool
+) -> dict[str, list[Row]]:
+    """Each split's good rows. The bad rows of all are reported together."""
+    check_rows((row for rows in read.values() for row in rows), check, skip_bad_rows=skip_bad_rows)
+    given = {split: [row for row in rows if not row.problem] for split, rows in read.items()}
+    for split, rows in given.items():
+        if not rows:
+            raise SurefootError(
+                f"No row of {named(read[split])} can be used as {split} data. Fix it or remove it."
+            )
+    return given
+
+
 def make_splits(
     given: Mapping[str, list[Row]],
     *,
@@ -54,8 +90,8 @@ def make_splits(
     }
     if sum(sizes.values()) >= len(train):
         raise SurefootError(
-            f"{len(train)} usable training rows are too few to train on and to hold some out. "
-            "Add rows, or give a folder with train, valid and test files."
+            f"{named(train)}: {len(train)} usable training rows are too few to train on and to "
+            "hold some out. Add rows, or give a folder with train, valid and test files."
         )
     parts = {"valid": [], "test": [], **given}
     if sizes:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import dropwhile, islice
 from pathlib import Path
 
 from surefoot.recipes.files.cells import Record, records
-from surefoot.recipes.files.columns import Column, main_column, match_names, plain
+from surefoot.recipes.files.columns import Column, deciding, main_column, match_names, plain
 from surefoot.recipes.files.decode import lines
-from surefoot.recipes.files.headerless import match_content, starts_with_header
+from surefoot.recipes.files.headerless import match_content, starts_with_header, with_split
 from surefoot.recipes.files.rows import Row, log
 
 # In `AC;1,5` both marks cut every row alike, so the semicolon is tried before the comma.
@@ -32,6 +32,24 @@ class Layout:
 
 def find_layout(path: Path, text: str, columns: Sequence[Column], *, prose: bool) -> Layout:
     """Work out a table's layout. In `prose` (a .txt file), a comma is just a comma."""
+    layout = _by_sample(path, text, columns, prose)
+    if layout.header is None or layout.delimiter is None:
+        return layout
+    (header_line, header), delimiter = layout.header, layout.delimiter
+
+    def body() -> Iterator[list[str]]:
+        return (
+            row for line, row in records(text, delimiter) if line > header_line and row != header
+        )
+
+    first = dict(enumerate(next(body(), [])[: layout.width]))
+    positions = with_split(
+        layout.positions, columns, first, lambda i: (row[i] for row in body() if i < len(row))
+    )
+    return replace(layout, positions=positions)
+
+
+def _by_sample(path: Path, text: str, columns: Sequence[Column], prose: bool) -> Layout:
     samples = {mark: list(islice(records(text, mark), _SAMPLE_ROWS)) for mark in _DELIMITERS}
     if layout := _by_names(path, samples, columns, prose):
         return layout
@@ -61,7 +79,7 @@ def _by_names(
     for delimiter, sample in samples.items():
         for index, (_, cells) in enumerate(sample[:_TITLE_ROWS]):
             names = set(map(plain, cells))
-            matched = sum(not names.isdisjoint(column.known_as) for column in columns)
+            matched = sum(not names.isdisjoint(column.known_as) for column in deciding(columns))
             if not matched:
                 continue
             below = [row for _, row in sample[index + 1 :]]

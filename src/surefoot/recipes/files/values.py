@@ -1,4 +1,4 @@
-"""From a file's cells to texts, numbers and labels. Only an empty cell or a null is missing."""
+"""From a file's cells to texts, numbers and labels."""
 
 import math
 import re
@@ -8,6 +8,9 @@ from typing import Any
 
 from surefoot.recipes.files.columns import Column
 from surefoot.recipes.files.rows import Row, shown
+
+NO_NUMBER = re.compile(r"n/?a|nan|null|none|-?inf(inity)?|#.*[!?]|#n/a|[-?]", re.IGNORECASE)
+"""What programs write where a number is missing."""
 
 _TIDY = str.maketrans("\u2212\u00a0\u202f\u2009\u2019", "-   '")
 _TIDY |= {wide: wide - 0xFEE0 for wide in range(0xFF0B, 0xFF1A)}  # Full-width signs and digits.
@@ -50,7 +53,10 @@ def convert(rows: Sequence[Row], columns: Sequence[Column], *, semicolons: bool 
             try:
                 value = _value(row.values.get(column.role), column, marks, semicolons)
             except _Unusable as error:
-                row.problem = row.problem or f"the {column.role} {error}"
+                if column.incidental:  # whoever reads it decides whether it matters
+                    row.values[column.role] = str(row.values[column.role])
+                else:
+                    row.problem = row.problem or f"the {column.role} {error}"
             else:
                 row.values[column.role] = value
     if rows and not rows[-1].problem and _is_total(rows, columns):
@@ -59,7 +65,8 @@ def convert(rows: Sequence[Row], columns: Sequence[Column], *, semicolons: bool 
 
 def _is_total(rows: Sequence[Row], columns: Sequence[Column]) -> bool:
     """Whether the last row is a spreadsheet's sum. The word alone could be a peptide."""
-    words = {str(value).casefold().rstrip(":") for value in rows[-1].values.values()}
+    columns = [column for column in columns if not column.incidental]
+    words = {str(rows[-1].values.get(column.role)).casefold().rstrip(":") for column in columns}
     if words.isdisjoint({"total", "totals", "grand total", "sum"}):
         return False
     for column in columns:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,39 @@ from surefoot.recipes.lm.tokens import Tokenizer
 
 IGNORED = -100
 """The target of a position that adds nothing to the loss."""
+Sample = tuple[Tensor, Tensor]
+
+
+class Objective:
+    """Makes a sample of a stretch of tokens."""
+
+    def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._tokenizer, self._mask_share = tokenizer, settings.mask_share
+        self.causal, self.context = settings.objective == "causal", settings.context
+        self.window = settings.context - sum(map(len, tokenizer.frame)) + self.causal
+        """The tokens that a sample takes. A causal one needs one more, as its last target."""
+
+    def sample(self, window: np.ndarray, seed: int | None) -> Sample:
+        """It may change `window`. With no `seed`, masks come from the step's global generator.
+
+        Held-out masks must never change, whatever the step, the batch size or the processes.
+        """
+        if self.causal:
+            return torch.from_numpy(window[:-1]), torch.from_numpy(window[1:])
+        random = np.random if seed is None else np.random.RandomState(seed % 2**32)
+        chosen = random.permutation(len(window))[: max(1, round(self._mask_share * len(window)))]
+        targets = np.full_like(window, IGNORED)
+        targets[chosen] = window[chosen]
+        # As in BERT: 80% are hidden, 10% are replaced at random and 10% are left.
+        fate = random.random_sample(len(chosen))
+        window[chosen[fate < 0.8]] = self._tokenizer.mask
+        replaced = chosen[fate >= 0.9]
+        window[replaced] = random.randint(self._tokenizer.size, size=len(replaced))
+        before, after = self._tokenizer.frame
+        return (
+            torch.tensor([*before, *window.tolist(), *after]),
+            torch.from_numpy(np.pad(targets, (len(before), len(after)), constant_values=IGNORED)),
+        )
 
 
 class Windows:
@@ -23,50 +57,34 @@ class Windows:
     def __init__(
         self, tokens: np.ndarray, tokenizer: Tokenizer, settings: Settings, *, training: bool
     ) -> None:
-        self.tokens, self.tokenizer, self.training = tokens, tokenizer, training
-        self.mask_share = settings.mask_share
-        self.causal = settings.objective == "causal"
-        # A causal sample needs one more token, as the target of its last.
-        self._usable = len(tokens) - self.causal
-        self._length = min(settings.context - sum(map(len, tokenizer.frame)), self._usable)
+        self.tokens, self.training = tokens, training
+        self._objective = objective = Objective(tokenizer, settings)
+        self._usable = len(tokens) - objective.causal
+        self._length = min(objective.window - objective.causal, self._usable)
+        self.tokens_per_sample = self._length + sum(map(len, tokenizer.frame))
 
     def __len__(self) -> int:
         return self._usable // self._length
 
-    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, index: int) -> Sample:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        # surefoot seeds the global generator for each step. Held-out masks must never change,
-        # whatever the step, the evaluation batch size or the number of processes.
-        random = np.random if self.training else np.random.RandomState(index)
         start = index * self._length
         if self.training:
-            start += random.randint(min(self._length, self._usable - self._length - start + 1))
-        window = self.tokens[start : start + self._length + self.causal].astype(np.int64)
-        if self.causal:
-            return torch.from_numpy(window[:-1]), torch.from_numpy(window[1:])
-
-        chosen = random.permutation(len(window))[: max(1, round(self.mask_share * len(window)))]
-        targets = np.full_like(window, IGNORED)
-        targets[chosen] = window[chosen]
-        # As in BERT: 80% are hidden, 10% are replaced at random and 10% are left.
-        fate = random.random_sample(len(chosen))
-        window[chosen[fate < 0.8]] = self.tokenizer.mask
-        replaced = chosen[fate >= 0.9]
-        window[replaced] = random.randint(self.tokenizer.size, size=len(replaced))
-        before, after = self.tokenizer.frame
-        return (
-            torch.tensor([*before, *window.tolist(), *after]),
-            torch.from_numpy(np.pad(targets, (len(before), len(after)), constant_values=IGNORED)),
-        )
+            start += np.random.randint(min(self._length, self._usable - self._length - start + 1))
+        window = self.tokens[start : start + self._length + self._objective.causal]
+        return self._objective.sample(window.astype(np.int64), None if self.training else index)
 
 
 @dataclass(frozen=True)
 class Data:
-    train: Windows
-    valid: Windows
-    test: Windows | None
+    train: Any
+    valid: Any
+    test: Any
+    """None if the user gave none."""
     digest: str
+    held_out: list[int]
+    """Some tokens of the validation text, to start the closing sample with."""
 
 
 def load(path: Path | None, tokenizer: Tokenizer, settings: Settings) -> Data:
@@ -75,7 +93,10 @@ def load(path: Path | None, tokenizer: Tokenizer, settings: Settings) -> Data:
         corpus = _python_topics()
     else:
         corpus = files.read_corpus(
-            path, column=text_column(settings), skip_bad_rows=settings.skip_bad_rows
+            path,
+            column=text_column(settings),
+            skip_bad_rows=settings.skip_bad_rows,
+            split_column=settings.split_column,
         )
 
     def windows(tokens: np.ndarray, split: str) -> Windows:
@@ -94,6 +115,7 @@ def load(path: Path | None, tokenizer: Tokenizer, settings: Settings) -> Data:
         windows(valid, "validation"),
         None if corpus.test is None else windows(tokenizer.encode(corpus.test), "test"),
         corpus.digest,
+        valid[: settings.context].tolist(),
     )
 
 

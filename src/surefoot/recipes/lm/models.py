@@ -1,5 +1,9 @@
 """The model and the tokenizer that the settings name."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -7,34 +11,150 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import surefoot
-from surefoot.errors import need
+from surefoot.errors import nearest, need
+from surefoot.recipes import lora
+from surefoot.recipes.job import trained
 from surefoot.recipes.lm.data import IGNORED
 from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.lm.tokens import Bytes, Pieces, Tokenizer
 from surefoot.recipes.lm.transformer import Decoder, Encoder
-from surefoot.recipes.pretrained import Pretrained
+from surefoot.recipes.pretrained import Pretrained, load_trained, without_code
+from surefoot.recipes.run_tokenizer import stored_tokenizer
 
 
-def build_tokenizer(settings: Settings) -> Tokenizer:
-    if settings.model is None:
-        return Bytes()
-    source = _source(settings.model)
-    _check(settings, source.config())
-    return Pieces(source.tokenizer(), masked=settings.objective == "masked")
+def build_tokenizer(settings: Settings, *others: Path | str) -> Tokenizer:
+    """The one that the settings name; else that of the first of `others` to have one; else bytes.
+
+    A `Path` is a tokenizer's own folder, and a string is a run's.
+    """
+    masked = settings.objective == "masked"
+    if name := settings.tokenizer or settings.model:
+        setting = "tokenizer" if settings.tokenizer else "model"
+        return Pieces(_source(name, setting).tokenizer(), name, masked=masked)
+    for other in others:
+        if isinstance(other, Path):
+            return Pieces(_source(str(other), "tokenizer").tokenizer(), str(other), masked=masked)
+        if (stored := stored_tokenizer(other, extra="lm")) is not None:
+            return Pieces(stored, f"that of {other}", masked=masked)
+    return Bytes()
 
 
-def build_model(settings: Settings) -> nn.Module:
-    causal = settings.objective == "causal"
-    if settings.model is None:
-        return (Decoder if causal else Encoder)(settings, Bytes.size)
-    kind = "AutoModelForCausalLM" if causal else "AutoModelForMaskedLM"
-    source = _source(settings.model)
-    with source.loading():
-        model = getattr(source.transformers, kind).from_pretrained(
-            source.name, dtype=torch.float32, **source.load
+def build_config(settings: Settings, tokenizer: Tokenizer) -> Any:
+    """The transformers config, checked against the settings. None for the built-in models."""
+    if settings.model:
+        name, config = settings.model, _source(settings.model).config()
+    elif settings.architecture:
+        name, config = (
+            settings.architecture["name"],
+            _architecture(settings.architecture, tokenizer),
         )
+    elif settings.lora.rank or settings.sharded:
+        wanted = "lora" if settings.lora.rank else "strategy.build=sharded"
+        raise surefoot.SurefootError(
+            f"{wanted} needs a transformers model. Give model=NAME or architecture=NAME."
+        )
+    else:
+        return None
+    _check(settings, name, config)
+    size = getattr(config.get_text_config(), "vocab_size", tokenizer.size)
+    if (settings.tokenizer or settings.architecture) and size < tokenizer.size:
+        raise surefoot.SurefootError(
+            f"{name} has room for {size:,} tokens, and the tokenizer has {tokenizer.size:,}. "
+            "Use the model's own tokenizer, or raise architecture.vocab_size."
+        )
+    return config
+
+
+def _architecture(choice: dict[str, Any], tokenizer: Tokenizer) -> Any:
+    if (pieces := tokenizer.pretrained) is None:
+        raise surefoot.SurefootError(
+            "architecture needs a tokenizer. Give tokenizer=NAME, or token folders as --data."
+        )
+    name, given = choice["name"], without_code({k: v for k, v in choice.items() if k != "name"})
+    source = _source(name, "architecture")
+    auto = source.transformers.AutoConfig
+    is_type = name in source.transformers.CONFIG_MAPPING
+    end = pieces.sep_token_id if pieces.eos_token_id is None else pieces.eos_token_id
+    # An embedding is never trained at the padding's id, and the end token's must be.
+    pad = None if pieces.pad_token_id == end else pieces.pad_token_id
+    ids = {"bos_token_id": pieces.bos_token_id, "eos_token_id": end, "pad_token_id": pad}
+    values = {"vocab_size": tokenizer.size, **ids, **given}
+    with source.loading():
+        default = auto.for_model(name) if is_type else source.config()
+    if unknown := [key for key in given if not hasattr(default, key)]:
+        raise surefoot.SurefootError(
+            f"{name}'s config has no {unknown[0]}. {nearest(unknown[0], default.to_dict())}"
+        )
+    with _refusing(name):
+        # A type's defaults are left to its constructor, which derives some sizes from others.
+        base = {"model_type": name} if is_type else without_code(default.to_dict())
+        return auto.for_model(**base | values)
+
+
+def build_model(settings: Settings, vocabulary: int = Bytes.size, config: Any = None) -> nn.Module:
+    """With a `config`, that architecture at random. LoRA is not added yet."""
+    causal = settings.objective == "causal"
+    if config is None and settings.model is None:
+        return (Decoder if causal else Encoder)(settings, vocabulary)
+    transformers = need("transformers", "lm")
+    kind = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForMaskedLM
+    if config is not None:
+        kernels = {"attn_implementation": None, "experts_implementation": None}
+        with _refusing(config.model_type):
+            model = kind.from_config(
+                config, dtype=torch.float32, trust_remote_code=False, **kernels
+            )
+    else:
+        source = _source(str(settings.model))
+        with source.loading():
+            model = kind.from_pretrained(source.name, dtype=torch.float32, **source.load)
     model.config.use_cache = False
     return model.train()
+
+
+def weights_folder(model: str) -> str:
+    """Where a pretrained model's files are, fetched if need be."""
+    source = _source(model)
+    if os.path.isdir(source.name):
+        return source.name
+    with source.loading():
+        files = ["*.safetensors", "*.json"]
+        return need("huggingface_hub", "lm").snapshot_download(source.name, allow_patterns=files)
+
+
+def trained_model(
+    folder: str, weights: dict[str, Tensor], *, only_to_save: bool = False
+) -> tuple[Any, Tokenizer]:
+    """A run's model with these weights and any LoRA merged, and its tokenizer.
+
+    With `only_to_save`, it takes the weights' own memory if it can, and may lack other buffers.
+    """
+    settings, extra = trained(folder, Settings)
+    tokenizer: Tokenizer
+    if (stored := stored_tokenizer(folder, extra="lm")) is not None:
+        tokenizer = Pieces(stored, folder, masked=settings.objective == "masked")
+    else:
+        tokenizer = build_tokenizer(settings)
+    config = None
+    if described := extra.get("model_config"):
+        config = need("transformers", "lm").AutoConfig.for_model(**without_code(described))
+
+    def build() -> Any:
+        return lora.adapted(build_model(settings, tokenizer.size, config), settings.lora)
+
+    if only_to_save and config is not None:
+        with torch.device("meta"):
+            model = build()
+        if _forms(model.state_dict()) == _forms(weights):  # not so for an import's old keys
+            model.load_state_dict(weights, assign=True)
+            return lora.merged(model), tokenizer
+    model = build()
+    load_trained(model, weights)
+    return lora.merged(model), tokenizer
+
+
+def _forms(weights: dict[str, Tensor]) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {key: (tensor.shape, tensor.dtype) for key, tensor in weights.items()}
 
 
 def logits(model: nn.Module, tokens: Tensor) -> Tensor:
@@ -50,12 +170,24 @@ def loss_fn(model: nn.Module, batch: tuple[Tensor, Tensor]) -> surefoot.Loss:
     return surefoot.Loss(loss, weight=(targets != IGNORED).sum())
 
 
-def _source(name: str) -> Pretrained:
-    return Pretrained(name, setting="model", extra="lm")
+def _source(name: str, setting: str = "model") -> Pretrained:
+    return Pretrained(name, setting=setting, extra="lm")
 
 
-def _check(settings: Settings, config: Any) -> None:
-    encoder = any("Masked" in name for name in config.architectures or ()) or (
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    """transformers refuses sizes that do not go together with errors of many kinds."""
+    try:
+        yield
+    except Exception as error:
+        cause = " ".join(str(error).split()).rstrip(".")
+        raise surefoot.SurefootError(
+            f"Cannot build a {name} with these architecture settings: {cause[:300]}."
+        ) from error
+
+
+def _check(settings: Settings, name: str, config: Any) -> None:
+    encoder = any("Masked" in kind for kind in config.architectures or ()) or (
         type(config) in need("transformers", "lm").MODEL_FOR_MASKED_LM_MAPPING
         and not getattr(config, "is_decoder", False)
     )
@@ -63,12 +195,14 @@ def _check(settings: Settings, config: Any) -> None:
     if encoder != (settings.objective == "masked"):
         objective = "masked" if encoder else "causal"
         raise surefoot.SurefootError(
-            f"{settings.model} is a {objective} language model. Give objective={objective}."
+            f"{name} is a {objective} language model. Give objective={objective}."
         )
     longest = getattr(config, "max_position_embeddings", None)
     if longest and "roberta" in config.model_type:
-        longest -= config.pad_token_id + 1  # Its positions are counted from after the padding.
+        longest -= (
+            config.pad_token_id or 0
+        ) + 1  # Its positions are counted from after the padding.
     if longest and settings.context > longest:
         raise surefoot.SurefootError(
-            f"{settings.model} reads at most {longest} tokens. Give context={longest} or less."
+            f"{name} reads at most {longest} tokens. Give context={longest} or less."
         )

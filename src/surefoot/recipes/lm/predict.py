@@ -12,7 +12,7 @@ from surefoot.recipes import files
 from surefoot.recipes.job import trained
 from surefoot.recipes.lm import writing
 from surefoot.recipes.lm.data import text_column
-from surefoot.recipes.lm.models import build_model, build_tokenizer
+from surefoot.recipes.lm.models import trained_model
 from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.settings import Section
 
@@ -36,8 +36,7 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any
         raise surefoot.SurefootError(
             f"This model fills in gaps, and {data} has none. Write {writing.GAP} for each token."
         )
-    tokenizer, model = build_tokenizer(settings), build_model(settings)
-    model.load_state_dict(surefoot.load_weights(folder, options.which))
+    model, tokenizer = trained_model(folder, surefoot.load_weights(folder, options.which))
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device).eval()
 

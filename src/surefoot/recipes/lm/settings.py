@@ -1,10 +1,10 @@
 """Settings of the lm recipe."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from surefoot.recipes.settings import CommonSettings, Named, ScratchOrPretrained
+from surefoot.recipes.settings import NO_LORA, CommonSettings, Lora, Named, ScratchOrPretrained
 
 
 class Settings(ScratchOrPretrained):
@@ -13,11 +13,24 @@ class Settings(ScratchOrPretrained):
     FROM_SCRATCH = ("width", "layers", "heads", "embedding_width", "dropout")
 
     MAY_CHANGE: ClassVar[frozenset[str]] = CommonSettings.MAY_CHANGE | {"prompt", "sample_tokens"}
+    ADDED: ClassVar[dict[str, Any]] = ScratchOrPretrained.ADDED | {
+        "tokenizer": None,
+        "architecture": None,
+        "mix": None,
+        "lora": NO_LORA,
+    }
 
     objective: Literal["causal", "masked"] = "causal"
     """Predict the next token, or hidden ones."""
     model: str | None = None
-    """A Hugging Face name or folder to fine-tune. Without one, a model of bytes from scratch."""
+    """A Hugging Face name or folder to fine-tune. Without one, a model from scratch."""
+    architecture: Named | None = None
+    """A transformers type or config to train from scratch: llama, architecture.hidden_size=256."""
+    tokenizer: str | None = None
+    """A Hugging Face name or folder. Default: the model's, the token folders', or else bytes."""
+    lora: Lora = Lora()
+    mix: Annotated[dict[str, PositiveFloat], Field(min_length=1)] | None = None
+    """Weights for the token folders in --data: mix.web=0.7 mix.code=0.3. Default: all, by size."""
     context: Annotated[int, Field(ge=4)] = 64
     """Tokens in one sample."""
     width: PositiveInt = 128
@@ -44,15 +57,38 @@ class Settings(ScratchOrPretrained):
     steps: PositiveInt | None = 700
     batch_size: PositiveInt = 16
     lr: PositiveFloat = 3e-3
-    """The peak learning rate. With a pretrained model the default is 5e-5."""
+    """The peak learning rate. With a pretrained model the default is 5e-5; with lora, 2e-4."""
     optimizer: Named = Field(default={"name": "AdamW", "betas": [0.9, 0.98], "weight_decay": 0.1})
     scheduler: Named | None = Field(default={"name": "cosine", "warmup": "5%", "floor": 0.1})
     clip_norm: PositiveFloat | None = 1.0
     eval_every: PositiveInt | Literal["epoch"] = 100
+
+    @property
+    def sharded(self) -> bool:
+        """Whether the model is built without memory, and its weights loaded a part at a time."""
+        return self.strategy.get("build") == "sharded"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bolder_with_lora(cls, given: Any) -> Any:
+        lora = given.get("lora") if isinstance(given, dict) else None
+        return {"lr": 2e-4, **given} if isinstance(lora, dict) and lora.get("rank") else given
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         # Rotary positions turn each head's numbers in pairs.
         if self.width % (2 * self.heads):
             raise ValueError(f"width={self.width} must be a multiple of twice heads={self.heads}.")
+        if self.model and self.architecture:
+            raise ValueError("model is fine-tuned, and architecture starts at random. Drop one.")
+        for name in self.FROM_SCRATCH if self.architecture else ():
+            if getattr(self, name) != type(self).model_fields[name].default:
+                raise ValueError(
+                    f"{name} sizes the built-in model. With architecture, use its config's own "
+                    "names, such as architecture.hidden_size=256."
+                )
+        if self.lora.rank and not (self.model or self.init_from):
+            raise ValueError("lora adapts a pretrained model. Give model=NAME.")
+        if self.lora.rank and self.sharded:
+            raise ValueError("lora cannot be built sharded. Drop it or strategy.build.")
         return self

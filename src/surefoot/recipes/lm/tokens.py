@@ -1,11 +1,13 @@
 """Text as token numbers: its UTF-8 bytes, or a Hugging Face tokenizer's pieces."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 
 from surefoot import SurefootError
+from surefoot.recipes.lm.encoding import tokenizer_hash
 
 _CHUNK_CHARACTERS = 100_000
 
@@ -18,6 +20,12 @@ class Tokenizer(Protocol):
     """The special tokens that a masked model expects before and after its text."""
     start: int
     """The token that a causal model continues when it is given no text."""
+    name: str
+    pretrained: Any
+    """The Hugging Face tokenizer behind it, or None."""
+
+    @property
+    def hash(self) -> str: ...
 
     def encode(self, text: str) -> np.ndarray: ...
 
@@ -30,6 +38,8 @@ class Bytes:
     size = 257
     mask = 256
     start = ord("\n")
+    name = hash = "bytes"
+    pretrained: Any = None
 
     def __init__(self) -> None:
         self.frame: tuple[list[int], list[int]] = ([], [])
@@ -46,8 +56,9 @@ class Bytes:
 class Pieces:
     """A Hugging Face tokenizer."""
 
-    def __init__(self, tokenizer: Any, *, masked: bool) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, name: str, *, masked: bool) -> None:
+        self.pretrained = tokenizer
+        self.name = name
         self.size = len(tokenizer)
         starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, 0)
         self.start: int = next(token for token in starts if token is not None)
@@ -55,22 +66,24 @@ class Pieces:
         self.frame: tuple[list[int], list[int]] = ([], [])
         if masked:
             if tokenizer.mask_token is None:
-                raise SurefootError(
-                    f"{tokenizer.name_or_path} has no mask token. Use objective=causal."
-                )
+                raise SurefootError(f"{name} has no mask token. Use objective=causal.")
             framed = tokenizer(tokenizer.mask_token)["input_ids"]
             middle = framed.index(self.mask)
             self.frame = (framed[:middle], framed[middle + 1 :])
 
+    @cached_property
+    def hash(self) -> str:
+        return tokenizer_hash(self.pretrained)
+
     def encode(self, text: str) -> np.ndarray:
         parts = [
-            np.array(self._tokenizer.encode(chunk, add_special_tokens=False, verbose=False), "i4")
+            np.array(self.pretrained.encode(chunk, add_special_tokens=False, verbose=False), "i4")
             for chunk in _chunks(text)
         ]
         return np.concatenate(parts) if parts else np.empty(0, "i4")
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(tokens))
+        return self.pretrained.decode(list(tokens))
 
 
 def _chunks(text: str) -> Iterator[str]:

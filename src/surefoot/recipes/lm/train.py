@@ -1,28 +1,58 @@
 """Train a language model, then show its validation loss and a sample of its writing."""
 
+import json
+import logging
 import math
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import surefoot
+from surefoot.recipes import lora
 from surefoot.recipes.job import Job, Outcome
-from surefoot.recipes.lm import data, writing
-from surefoot.recipes.lm.models import build_model, build_tokenizer, loss_fn
+from surefoot.recipes.lm import corpora, data, writing
+from surefoot.recipes.lm.models import (
+    build_config,
+    build_model,
+    build_tokenizer,
+    loss_fn,
+    weights_folder,
+)
 from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.lm.tokens import Tokenizer
+from surefoot.recipes.warm import Source, inherit
+
+log = logging.getLogger("surefoot")
+
+_INHERITED = (
+    *("objective", "model", "architecture", "tokenizer"),
+    *("width", "layers", "heads", "embedding_width"),
+)
+"""The settings that give the weights of `init_from` their shapes and their meaning."""
 
 
 def train(job: Job[Settings]) -> Outcome:
+    source = Source.of(job)
+    theirs = source.extra("lm") if source else {}
+    if not (job.settings.model or job.settings.architecture):
+        job = inherit(job, theirs.get("settings", {}), _INHERITED)
     settings = job.settings
-    tokenizer = build_tokenizer(settings)
-    text = data.load(job.data, tokenizer, settings)
-    trainer = surefoot.Trainer(
-        job.folder(),
-        lambda: build_model(settings),
-        loss_fn,
-        **job.trainer_options(data=text.digest, best="min:loss"),
-    )
+
+    folders = corpora.find(job.data, settings.mix)
+    others: list[Path | str] = [corpora.tokenizer_folder(folders)] if folders else []
+    others += [job.folder()] if job.stored else [source.path] if source and theirs else []
+    tokenizer = build_tokenizer(settings, *others)
+    if theirs.get("tokenizer_hash", tokenizer.hash) != tokenizer.hash:
+        log.warning("init_from was trained with another tokenizer, so its embeddings do not fit.")
+    config = build_config(settings, tokenizer)
+    if folders:
+        text = corpora.load(folders, tokenizer, settings)
+    else:
+        text = data.load(job.data, tokenizer, settings)
+
+    trainer = _trainer(job, source, tokenizer, config, text.digest)
     result = trainer.fit(text.train, text.valid, **job.fit_options())
 
     # A swarm's peer can be handed its last step by the others, before it has validated.
@@ -30,9 +60,48 @@ def train(job: Job[Settings]) -> Outcome:
     lines = [f"Validation loss after {result.step:,} steps: {_described(loss)}"]
     if text.test is not None:
         lines.append(f"Test loss: {_described(trainer.evaluate(text.test)['loss'])}")
-    held_out = text.valid.tokens[: settings.context // 2].tolist()
+    held_out = text.held_out[: settings.context // 2]
     sample = _continued if settings.objective == "causal" else _filled
     return Outcome("\n".join([*lines, "", sample(trainer, tokenizer, settings, held_out)]))
+
+
+def _trainer(
+    job: Job[Settings], source: Source | None, tokenizer: Tokenizer, config: Any, digest: str
+) -> surefoot.Trainer:
+    settings = job.settings
+    from_config = bool(settings.architecture) or settings.sharded
+
+    def build() -> nn.Module:
+        model = build_model(settings, tokenizer.size, config if from_config else None)
+        if source and not settings.sharded:
+            source.load_into(model)
+        return lora.adapted(model, settings.lora)
+
+    first_weights: Any = None
+    if settings.sharded and source:
+        adapted = source.extra("lm").get("settings", {}).get("lora", {}).get("rank")
+        first_weights = source.weights if adapted else source.path
+    elif settings.sharded and settings.model and not job.stored:
+        first_weights = weights_folder(settings.model)
+
+    # Runs of release 0.2 have no such key, and had bytes or their model's own tokenizer.
+    chosen = tokenizer.pretrained is not None and (settings.tokenizer or not settings.model)
+    known = {"tokenizer_hash": tokenizer.hash}
+    options = job.trainer_options(
+        data=digest,
+        config=settings.config() | (known if chosen else {}),
+        extra=known
+        | {"model_config": config and json.loads(config.to_json_string(use_diff=False))},
+        best="min:loss",
+    )
+    return surefoot.Trainer(
+        job.folder(),
+        build,
+        loss_fn,
+        init_from=first_weights,
+        tokenizer=tokenizer.pretrained,
+        **options,
+    )
 
 
 def _described(loss: float) -> str:

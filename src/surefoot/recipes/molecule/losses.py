@@ -22,12 +22,14 @@ def encoder_loss(model: EncoderDecoder, batch: Tokens) -> surefoot.Loss:
 
 
 def decoder_loss(model: EncoderDecoder, batch: Tokens) -> surefoot.Loss:
-    """Cross-entropy on all tokens, plus the latent vector's distance from the pooled embedding."""
+    """Cross-entropy on all tokens. SMI-TED adds the latent's distance from the pooled embedding."""
     with torch.no_grad():
         embeddings = model.encoder(batch.ids)
     latent = model.decoder.latent(embeddings, batch.ids)
     _, cross_entropy, stats = _reconstruct(model, latent, batch.ids)
     lengths = (batch.ids != PAD).sum(dim=1)
+    if model.linear:
+        return surefoot.Loss(cross_entropy, weight=lengths.sum(), stats=stats)
     distances = (latent - mean_pool(embeddings, batch.ids)).square().mean(dim=1)
     mse = (distances * lengths).sum() / lengths.sum()
     return surefoot.Loss(cross_entropy + mse, weight=lengths.sum(), stats={**stats, "mse": mse})

@@ -1,4 +1,4 @@
-"""A transformer encoder, and a decoder that rebuilds the molecule from one vector."""
+"""A transformer encoder, with a decoder that rebuilds the molecule or a head for a property."""
 
 import torch
 import torch.nn.functional as F
@@ -7,17 +7,49 @@ from torch import Tensor, nn
 from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import PAD
 
+_NUMBERS_A_TOKEN = 6
+
 
 class EncoderDecoder(nn.Module):
+    BY_TOKEN = (
+        "encoder.embedding.weight",
+        *("encoder.head.3.weight", "encoder.head.3.bias"),
+        *("decoder.head.3.weight", "decoder.head.3.bias"),
+    )
+    """The weights that have a row for each token."""
+
     def __init__(self, settings: Settings, vocabulary_size: int) -> None:
         super().__init__()
         self.encoder = Encoder(settings, vocabulary_size)
-        self.decoder = Decoder(settings, vocabulary_size)
+        self.linear = settings.mode == "two-phase" and settings.latent is not None
+        self.decoder = (LinearDecoder if self.linear else Decoder)(settings, vocabulary_size)
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each molecule's latent vector, and the tokens that the decoder makes of it."""
-        latent = self.decoder.latent(self.encoder(ids), ids)
-        return latent, self.decoder.head(self.decoder.expand(latent)).argmax(dim=-1)
+        """Each molecule's embedding, and the tokens that the decoder makes of its latent vector."""
+        embeddings = self.encoder(ids)
+        latent = self.decoder.latent(embeddings, ids)
+        rebuilt = self.decoder.head(self.decoder.expand(latent)).argmax(dim=-1)
+        if not self.linear:
+            return latent, rebuilt
+        # A linear latent vector says which token is where, and little about chemistry. Many
+        # properties add up over atoms, so the embedding sums the tokens, alone and in context.
+        alone = self.encoder.embedding(ids) * (ids != PAD)[..., None]
+        return (alone + embeddings).sum(dim=1), rebuilt
+
+
+class PropertyModel(nn.Module):
+    BY_TOKEN = ("encoder.embedding.weight",)
+
+    def __init__(self, settings: Settings, vocabulary_size: int, outputs: int) -> None:
+        super().__init__()
+        self.encoder = Encoder(settings, vocabulary_size)
+        del self.encoder.head
+        self.head = nn.Linear(2 * settings.width, outputs)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        embeddings = self.encoder(ids)
+        # The sum knows the molecule's size. Over a usual length, it is on the mean's scale.
+        return self.head(torch.cat([mean_pool(embeddings, ids), embeddings.sum(dim=1) / 40], dim=1))
 
 
 class Encoder(nn.Module):
@@ -66,7 +98,7 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Token embeddings to one latent vector and back. `head` turns them into logits."""
+    """SMI-TED's: token embeddings to one latent vector and back. `head` makes them logits."""
 
     def __init__(self, settings: Settings, vocabulary_size: int) -> None:
         super().__init__()
@@ -84,6 +116,31 @@ class Decoder(nn.Module):
 
     def expand(self, latent: Tensor) -> Tensor:
         return self.widen(latent).unflatten(1, (self.max_tokens, -1))
+
+
+class LinearDecoder(nn.Module):
+    """The same through linear maps, which learn in a few hundred steps what `Decoder` does not."""
+
+    def __init__(self, settings: Settings, vocabulary_size: int) -> None:
+        super().__init__()
+        assert settings.latent is not None
+        self.max_tokens = settings.max_tokens
+        flat = self.max_tokens * _NUMBERS_A_TOKEN
+        self.shrink = nn.Linear(settings.width, _NUMBERS_A_TOKEN)
+        self.squeeze = nn.Linear(flat, settings.latent, bias=False)
+        self.widen = nn.Linear(settings.latent, flat, bias=False)
+        self.grow = nn.Linear(_NUMBERS_A_TOKEN, settings.width)
+        self.head = _two_layers(settings.width, settings.width, vocabulary_size)
+        # From the first step, as many tokens as the latent vector has room for pass through whole.
+        nn.init.eye_(self.squeeze.weight)
+        nn.init.eye_(self.widen.weight)
+
+    def latent(self, embeddings: Tensor, ids: Tensor) -> Tensor:
+        codes = self.shrink(embeddings) * (ids != PAD)[..., None]
+        return self.squeeze(F.pad(codes, (0, 0, 0, self.max_tokens - ids.shape[1])).flatten(1))
+
+    def expand(self, latent: Tensor) -> Tensor:
+        return self.grow(self.widen(latent).unflatten(1, (self.max_tokens, -1)))
 
 
 def mean_pool(embeddings: Tensor, ids: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Embed new molecules, and rebuild each from its embedding."""
+"""Embed and rebuild new molecules, or predict the property that the run was fine-tuned on."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,14 +7,14 @@ from pathlib import Path
 from pydantic import PositiveInt
 
 import surefoot
-from surefoot.recipes import files
-from surefoot.recipes.job import trained
+from surefoot.recipes import files, tasks
+from surefoot.recipes.job import best_if_any, trained
 from surefoot.recipes.molecule import reading
 from surefoot.recipes.molecule.data import Molecules, collate, report_what_is_cut
-from surefoot.recipes.molecule.model import EncoderDecoder
+from surefoot.recipes.molecule.model import EncoderDecoder, PropertyModel
 from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import Vocabulary
-from surefoot.recipes.pretrained import known_by
+from surefoot.recipes.pretrained import known_by, load_trained
 from surefoot.recipes.settings import Section
 
 
@@ -40,23 +40,24 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
     )
     vocabulary = Vocabulary(extra["vocabulary"])
     report_what_is_cut(rows, vocabulary, settings.max_tokens, where=str(data))
-    model = EncoderDecoder(settings, len(vocabulary))
+    task = tasks.restore(extra["task"]) if "task" in extra else None
+    size = len(vocabulary)
+    model = PropertyModel(settings, size, task.outputs) if task else EncoderDecoder(settings, size)
+    load_trained(model, surefoot.load_weights(folder, best_if_any(folder) or "last"))
     trainer = surefoot.Trainer(
         folder, model, eval_batch_size=options.batch_size, device=options.device
     )
     outputs = trainer.predict(
         Molecules(rows, vocabulary, settings, training=False),
         lambda model, batch: model(batch.ids),
-        which="best",
         collate_fn=collate,
     )
-    for row, (latent, ids) in zip(rows, outputs, strict=True):
-        reconstruction = vocabulary.decode(ids.tolist())
-        yield {
-            "line": row.line,
-            "name": row["name"],
-            "smiles": row["smiles"],
-            "reconstruction": reconstruction,
-            "exact": reconstruction == row["molecule"],
-            "embedding": latent,
-        }
+    for row, output in zip(rows, outputs, strict=True):
+        given = {"line": row.line, "name": row["name"], "smiles": row["smiles"]}
+        if task:
+            yield given | task.prediction(output)
+            continue
+        embedding, ids = output
+        rebuilt = vocabulary.decode(ids.tolist())
+        exact = rebuilt == row["molecule"]
+        yield given | {"reconstruction": rebuilt, "exact": exact, "embedding": embedding}

@@ -1,12 +1,15 @@
 """Molecules from users' files, checked and made canonical by RDKit."""
 
 import re
-from functools import cache
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from surefoot.errors import need
 from surefoot.recipes import files
+from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import tokenize
+from surefoot.recipes.tasks import Task, read_task
 
 # RDKit writes a molecule by recursion, and a far longer chain would overflow its stack.
 _MAX_CHARACTERS = 5000
@@ -19,6 +22,25 @@ def columns(smiles_column: str | int | None) -> list[files.Column]:
         files.Column("smiles", usual, override=smiles_column),
         files.Column("name", ("id", "mol_id", "title"), required=False),
     ]
+
+
+def read(path: Path, settings: Settings) -> tuple[files.Splits, Task | None]:
+    """The rows, and their task if the settings name a column of labels."""
+
+    def splits(*labels: files.Column) -> files.Splits:
+        return files.read_splits(
+            path,
+            [*columns(settings.smiles_column), *labels],
+            seed=settings.seed,
+            check=partial(check, canonical=settings.canonical),
+            skip_bad_rows=settings.skip_bad_rows,
+            split_column=settings.split_column,
+        )
+
+    if settings.label_column is None:
+        return splits(), None
+    label = partial(files.Column, "label", (), override=settings.label_column)
+    return read_task(lambda kind: splits(label(kind)), settings.task)
 
 
 def check(row: files.Row, *, canonical: bool) -> str | None:

@@ -1,6 +1,6 @@
 """Settings of the molecule recipe."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -8,16 +8,28 @@ from surefoot.recipes.settings import CommonSettings, Named
 
 
 class Settings(CommonSettings):
-    """An encoder-decoder on SMILES strings."""
+    """An encoder-decoder on SMILES strings, or its encoder fine-tuned on a property."""
+
+    ADDED: ClassVar[dict[str, Any]] = CommonSettings.ADDED | {
+        "latent": None,
+        "label_column": None,
+        "task": "auto",
+    }
 
     smiles_column: str | int | None = None
     """The column of SMILES, by name or by position from 1."""
+    label_column: str | int | None = None
+    """Learn the property in this column, instead of pre-training (then epochs=10 lr=0.0005)."""
+    task: Literal["auto", "classification", "regression"] = "auto"
+    """auto is regression if the labels have fractions or over 20 numeric values."""
     mode: Literal["two-phase", "direct"] = "two-phase"
     """two-phase trains the encoder, then the decoder, in each epoch; direct trains both at once."""
     decoder_share: Annotated[float, Field(gt=0, lt=1)] = 0.4
     """The last share of each epoch, in which the decoder trains. Two-phase mode only."""
     decoder_lr: PositiveFloat = 1e-3
     """The decoder's peak learning rate. Two-phase mode only."""
+    latent: PositiveInt | None = 512
+    """The size of the decoder's linear bottleneck; none is SMI-TED's. Two-phase mode only."""
     mask_share: Annotated[float, Field(gt=0, le=1)] = 0.15
     """The share of tokens chosen for the masked-token loss."""
     max_tokens: Annotated[int, Field(ge=3)] = 202
@@ -38,9 +50,19 @@ class Settings(CommonSettings):
     scheduler: Named | None = Field(default={"name": "cosine", "warmup": "5%", "floor": 0.1})
     clip_norm: PositiveFloat | None = 1.0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fine_tuning_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("label_column") is None:
+            return given
+        length = {} if given.get("steps") or given.get("epochs") else {"epochs": 10}
+        return {"lr": 5e-4, **given, **length}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         # Rotary positions turn each head's numbers in pairs.
         if self.width % (2 * self.heads):
             raise ValueError(f"width={self.width} must be a multiple of twice heads={self.heads}.")
+        if self.task != "auto" and self.label_column is None:
+            raise ValueError(f"task={self.task} needs labels. Name them with label_column=NAME.")
         return self

@@ -5,18 +5,21 @@ import math
 from functools import partial
 
 import surefoot
-from surefoot.recipes import files
+from surefoot.recipes import files, tasks
 from surefoot.recipes.files.splits import report_repeats
-from surefoot.recipes.job import Job, Outcome
-from surefoot.recipes.molecule import losses, reading
+from surefoot.recipes.job import Job, Outcome, best_if_any
+from surefoot.recipes.molecule import losses, properties, reading
 from surefoot.recipes.molecule.data import Molecules, collate, report_what_is_cut
 from surefoot.recipes.molecule.model import EncoderDecoder
 from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import Vocabulary
 from surefoot.recipes.pretrained import strict_json
+from surefoot.recipes.warm import Source, extended, inherit
 
 logger = logging.getLogger("surefoot")
 
+_ENCODER = ("width", "layers", "heads", "max_tokens", "canonical")
+_DECODER = ("mode", "latent")
 _EXAMPLE = """
 CC(=O)Oc1ccccc1C(=O)O aspirin
 Cn1cnc2c1c(=O)n(C)c(=O)n2C caffeine
@@ -24,22 +27,52 @@ Cn1cnc2c1c(=O)n(C)c(=O)n2C caffeine
 
 
 def train(job: Job[Settings]) -> Outcome:
+    source = Source.of(job)
+    parent = source.extra("molecule") if source else {}
+    if parent:
+        # An encoder that is fine-tuned, or was, has no decoder to agree with.
+        theirs = Settings.ADDED | parent["settings"]
+        labelled = job.settings.label_column is not None or "task" in parent
+        job = inherit(job, theirs, _ENCODER if labelled else _ENCODER + _DECODER)
+    elif source and "encoder.embedding.weight" in source.weights:
+        logger.warning(
+            f"init_from={source.path} has no list of tokens, so its embeddings fit only the "
+            "molecules that it was trained on. Give the run's folder instead. For its best "
+            "weights, give a branch: surefoot branch RUN --step best --out BRANCH."
+        )
     settings = job.settings
     path = job.need_data(
         "a .smi file with a molecule a line, a table with a smiles column, "
         "or a folder with train, valid and test files",
         example=_EXAMPLE,
     )
-    splits = files.read_splits(
-        path,
-        reading.columns(settings.smiles_column),
-        seed=settings.seed,
-        check=partial(reading.check, canonical=settings.canonical),
-        skip_bad_rows=settings.skip_bad_rows,
-    )
+    splits, task = reading.read(path, settings)
     vocabulary = Vocabulary.of(row["molecule"] for row in splits.train)
+    if settings.init_from and (earlier := (parent or job.stored).get("vocabulary")):
+        vocabulary = Vocabulary(extended(earlier, vocabulary.tokens))
     report_what_is_cut(splits.rows, vocabulary, settings.max_tokens, where=str(path))
     report_repeats(splits, "molecule", "molecules")
+    if task is None:
+        return _pre_train(job, source, splits, vocabulary)
+    task = tasks.continued(task, (parent or job.stored).get("task"))
+    _report_other_classes(task, parent.get("task", {}).get("classes", []))
+    return properties.fine_tune(job, source, splits, vocabulary, task)
+
+
+def _report_other_classes(task: tasks.Task, theirs: list[str]) -> None:
+    """A head loads wherever its shape fits, whatever its outputs stood for."""
+    ours = task.describe().get("classes", [])
+    if len(ours) == len(theirs) and ours != theirs:
+        logger.warning(
+            f"The loaded head tells {', '.join(theirs)} apart. Its outputs now stand for "
+            f"{', '.join(ours)}, in that order."
+        )
+
+
+def _pre_train(
+    job: Job[Settings], source: Source | None, splits: files.Splits, vocabulary: Vocabulary
+) -> Outcome:
+    settings = job.settings
     molecules = Molecules(splits.train, vocabulary, settings, training=True)
     valid = Molecules(splits.valid, vocabulary, settings, training=False)
     test = Molecules(splits.test, vocabulary, settings, training=False)
@@ -49,9 +82,16 @@ def train(job: Job[Settings]) -> Outcome:
     )
     if all(tracker["name"] != "csv" for tracker in settings.trackers):
         options["trackers"] = (*settings.trackers, {"name": "csv"})
+
+    def build() -> EncoderDecoder:
+        model = EncoderDecoder(settings, len(vocabulary))
+        if source:
+            source.load_into(model, grown=model.BY_TOKEN if source.extra("molecule") else ())
+        return model
+
     trainer = surefoot.Trainer(
         job.folder(),
-        lambda: EncoderDecoder(settings, len(vocabulary)),
+        build,
         partial(losses.validation_loss, mask_share=settings.mask_share),
         phases=phases(settings, math.ceil(len(molecules) / settings.batch_size)),
         **options,
@@ -60,7 +100,7 @@ def train(job: Job[Settings]) -> Outcome:
     trainer.fit(molecules, valid, collate_fn=collate, lengths=lengths, **job.fit_options())
 
     results = {
-        split: {**trainer.evaluate(data, which="best"), "molecules": len(data)}
+        split: {**trainer.evaluate(data, which=best_if_any(job.folder())), "molecules": len(data)}
         for split, data in (("valid", valid), ("test", test))
     }
     lines = [_summary(split, scores) for split, scores in results.items()]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from surefoot.recipes import files
 from surefoot.recipes.pretrained import pad
 from surefoot.recipes.protein.settings import Settings
 from surefoot.recipes.protein.tokens import Vocabulary, split
+from surefoot.recipes.tasks import Task, read_task
 
 log = logging.getLogger("surefoot")
 
@@ -55,15 +57,12 @@ def check(row: files.Row) -> str | None:
     return None
 
 
-def read(
-    path: Path, settings: Settings, vocabulary: Vocabulary
-) -> tuple[files.Splits, files.Classes | None]:
-    """The rows, and their classes unless the task is regression."""
+def read(path: Path, settings: Settings, vocabulary: Vocabulary) -> tuple[files.Splits, Task]:
     inputs = input_columns(vocabulary, settings.sequence_column, settings.structure_column)
 
-    def splits(numbers: bool) -> files.Splits:
+    def splits(kind: Literal["label", "number"]) -> files.Splits:
         label = files.Column(
-            "label", _LABEL, "number" if numbers else "label", override=settings.label_column
+            "label", _LABEL, kind, override=settings.label_column, keep_na=settings.keep_na
         )
         return files.read_splits(
             path,
@@ -71,20 +70,10 @@ def read(
             seed=settings.seed,
             check=check,
             skip_bad_rows=settings.skip_bad_rows,
+            split_column=settings.split_column,
         )
 
-    if settings.task != "regression":
-        found = splits(numbers=False)
-        if settings.task == "classification" or not files.is_regression(found.rows):
-            return found, files.Classes.of(found.rows)
-        log.info("The labels are measurements, so the task is regression.")
-    found = splits(numbers=True)
-    if len({row["label"] for row in found.train}) == 1:
-        raise SurefootError(
-            f"Every training label is {found.train[0]['label']:g}, so there is nothing to learn. "
-            "Check the label column."
-        )
-    return found, None
+    return read_task(splits, settings.task)
 
 
 def encode(

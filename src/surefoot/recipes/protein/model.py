@@ -7,9 +7,11 @@ import torch
 from torch import nn
 
 from surefoot.errors import SurefootError, need
-from surefoot.recipes.pretrained import Pretrained, pool
+from surefoot.recipes import lora
+from surefoot.recipes.pretrained import Pretrained, pool, without_code
 from surefoot.recipes.protein.settings import SCRATCH, Settings
 from surefoot.recipes.protein.tokens import ESM_TOKENS, SAPROT_TOKENS, Vocabulary
+from surefoot.recipes.settings import Lora
 
 # The start and end tokens, and the two rows of the position table that ESM never uses.
 SPARE_POSITIONS = 4
@@ -32,6 +34,22 @@ class ProteinModel(nn.Module):
     def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         states = self.esm(input_ids=tokens, attention_mask=mask).last_hidden_state
         return self.classifier(pool(states, mask, self.pooling)).float()
+
+    def adapt(self, settings: Lora) -> Self:
+        """Give the encoder LoRA's updates. The head trains whole."""
+        self.esm = lora.adapted(self.esm, settings)
+        return self
+
+    def merge(self) -> Self:
+        self.esm = lora.merged(self.esm)
+        return self
+
+    def rescale(self, factor: float, shift: float) -> None:
+        """Make each output `factor * output + shift`."""
+        last = self.classifier.get_submodule("out_proj")
+        with torch.no_grad():
+            last.get_parameter("weight").mul_(factor)
+            last.get_parameter("bias").mul_(factor).add_(shift)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -84,7 +102,9 @@ def residue_limit(settings: Settings, config: dict[str, Any]) -> int:
 
 def blank_encoder(config: dict[str, Any]) -> Any:
     transformers = need("transformers", "protein")
-    esm = transformers.EsmModel(transformers.EsmConfig(**config), add_pooling_layer=False)
+    esm = transformers.EsmModel(
+        transformers.EsmConfig(**without_code(config)), add_pooling_layer=False
+    )
     esm.contact_head = None
     return esm
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import surefoot
-from surefoot.recipes import files
-from surefoot.recipes.job import trained
+from surefoot.recipes import files, tasks
+from surefoot.recipes.job import best_if_any, trained
 from surefoot.recipes.pretrained import infer, known_by
-from surefoot.recipes.protein import tasks
 from surefoot.recipes.protein.data import check, encode, input_columns
-from surefoot.recipes.protein.model import ProteinModel, blank_encoder, residue_limit
+from surefoot.recipes.protein.export import plain
+from surefoot.recipes.protein.model import residue_limit
 from surefoot.recipes.protein.settings import Settings
 from surefoot.recipes.protein.tokens import Vocabulary
 from surefoot.recipes.settings import Section
@@ -39,9 +39,7 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any
     rows = files.read_rows(data, columns, check=check, skip_bad_rows=options.skip_bad_rows)
     tokens = encode(rows, vocabulary, residue_limit(settings, extra["encoder"]), data.name)
 
-    model = ProteinModel(blank_encoder(extra["encoder"]), task.outputs, pooling=settings.pooling)
-    which = "best" if surefoot.status(folder)["best"] else "last"
-    model.load_state_dict(surefoot.load_weights(folder, which))
+    model = plain(folder, surefoot.load_weights(folder, best_if_any(folder) or "last"))
     for row, output in zip(rows, infer(model, tokens, vocabulary.pad, options.device), strict=True):
         name = {} if row["id"] is None else {"id": row["id"]}
         yield {**name, "sequence": row["sequence"], **task.prediction(output)}

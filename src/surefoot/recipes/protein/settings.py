@@ -5,11 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from surefoot.recipes.settings import CommonSettings, Named, Section
+from surefoot.recipes.settings import NO_LORA, CommonSettings, Lora, Named, Section
 
 SCRATCH = "scratch"
-METRICS = {"classification": ("accuracy", "loss"), "regression": ("spearman", "rmse", "loss")}
-_METRIC_NAMES = ("accuracy", "spearman", "rmse", "loss")
+METRICS = {
+    "classification": ("accuracy", "loss"),
+    "regression": ("spearman", "pearson", "r2", "rmse", "loss"),
+}
+_METRIC_NAMES = ("accuracy", *METRICS["regression"])
 
 
 class Scratch(Section):
@@ -37,17 +40,22 @@ class Settings(CommonSettings):
     """Fine-tune a protein language model, or train a small one from scratch."""
 
     MAY_CHANGE: ClassVar[frozenset[str]] = CommonSettings.MAY_CHANGE | {"best_file", "info"}
+    ADDED: ClassVar[dict[str, Any]] = {
+        # This recipe has always had init_from.
+        **{name: old for name, old in CommonSettings.ADDED.items() if name != "init_from"},
+        "keep_na": True,
+        "lora": NO_LORA,
+    }
 
     model: str = "facebook/esm2_t6_8M_UR50D"
     """An ESM-2 or SaProt model, by name or folder; or scratch (then epochs=10 lr=0.001)."""
     task: Literal["auto", "classification", "regression"] = "auto"
     """auto is regression if the labels have fractions or over 20 numeric values."""
     pooling: Literal["max", "mean", "first"] = "max"
-    """How the tokens' vectors become one. SaProt's own heads use first."""
+    """How the tokens' vectors become one. SaProt's heads use first. A loaded head keeps its own."""
     freeze_backbone: bool = False
     """Train only the head."""
-    init_from: str | None = None
-    """Start from the matching weights of this run folder or checkpoint file."""
+    lora: Lora = Lora()
     max_length: PositiveInt = 1022
     """Longer sequences are cut to this many residues."""
     best: str | None = None
@@ -60,6 +68,8 @@ class Settings(CommonSettings):
     """The column of sequences, by name or position from 1."""
     label_column: str | int | None = None
     """The column of labels, or their key in FASTA headers."""
+    keep_na: bool = False
+    """Among numeric labels, read NA and the like as classes, and not as bad rows."""
     structure_column: str | int | None = None
     """The column of Foldseek letters, for a structure-aware model."""
     scratch: Scratch = Scratch()
@@ -106,6 +116,8 @@ class Settings(CommonSettings):
     def _check_scratch(self) -> Self:
         if self.model != SCRATCH and self.scratch != Scratch():
             raise ValueError("The scratch settings size a new model. Add model=scratch.")
+        if self.lora.rank and self.freeze_backbone:
+            raise ValueError("lora trains updates to the backbone. Drop it or freeze_backbone.")
         return self
 
 

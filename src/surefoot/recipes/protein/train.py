@@ -8,12 +8,14 @@ import torch
 
 import surefoot
 from surefoot.errors import SurefootError
+from surefoot.recipes import tasks
 from surefoot.recipes.files.splits import report_repeats
-from surefoot.recipes.job import Job, Outcome
-from surefoot.recipes.pretrained import start_from, strict_json
-from surefoot.recipes.protein import data, tasks
+from surefoot.recipes.job import Job, Outcome, best_if_any
+from surefoot.recipes.pretrained import strict_json
+from surefoot.recipes.protein import data, export, heads
 from surefoot.recipes.protein.model import ProteinModel, describe, residue_limit, starting_encoder
 from surefoot.recipes.protein.settings import METRICS, Settings, fields_in
+from surefoot.recipes.warm import Source, inherit
 
 _NEEDS = (
     "a table of sequences and labels, a FASTA file with headers such as `>name label=1`, "
@@ -26,8 +28,17 @@ def train(job: Job[Settings]) -> Outcome:
     settings = job.settings
     path = job.need_data(_NEEDS, example=_EXAMPLE)
     config, vocabulary = describe(settings)
-    splits, classes = data.read(path, settings, vocabulary)
-    task = tasks.task_of(splits, classes)
+    splits, task = data.read(path, settings, vocabulary)
+    source = Source.of(job)
+    if head := _loaded_head(job, source, task):
+        job = inherit(job, vars(head), ["pooling"])
+        settings = job.settings
+        # An import keeps its units, as its optimizer's state is in them. Otherwise the head is
+        # converted to standard scores, which the learning rate is chosen for.
+        if job.imported or isinstance(task, tasks.Classification):
+            task = head.keeping(task)
+    else:
+        task = tasks.continued(task, job.stored.get("task"))
     _check_metric_names(settings, task)
     report_repeats(splits, "residues", "sequences")
 
@@ -46,9 +57,14 @@ def train(job: Job[Settings]) -> Outcome:
             pooling=settings.pooling,
             frozen=settings.freeze_backbone,
         )
-        if settings.init_from:
-            start_from(model, settings.init_from, "init_from")
-        return model
+        if source:
+            source.load_into(model)
+        if source and head and isinstance(task, tasks.Regression):
+            model.rescale(head.deviation / task.deviation, (head.mean - task.mean) / task.deviation)
+        return model.adapt(settings.lora)
+
+    def loss(model: ProteinModel, batch: dict[str, torch.Tensor]) -> surefoot.Loss:
+        return task.loss(model(batch["tokens"], batch["mask"]), batch["targets"])
 
     options = job.trainer_options(
         data=splits.digest,
@@ -56,7 +72,7 @@ def train(job: Job[Settings]) -> Outcome:
         metrics=task.metrics(),
         best=settings.best or task.best,
     )
-    trainer = surefoot.Trainer(job.folder(), build, task.loss, **options)
+    trainer = surefoot.Trainer(job.folder(), build, loss, **options)
     result = trainer.fit(
         samples["train"],
         samples["valid"],
@@ -65,13 +81,8 @@ def train(job: Job[Settings]) -> Outcome:
         **job.fit_options(),
     )
 
-    best = surefoot.status(job.folder())["best"]
-    if not best:  # a branch or an import that begins at its end
-        raise SurefootError(
-            f"{job.folder()} starts at step {result.step} and has trained no further, so it has "
-            "no best checkpoint. Raise epochs= or steps=."
-        )
-    step = best["scores"][0][0]
+    which = best_if_any(job.folder())
+    step = surefoot.status(job.folder())["best"]["scores"][0][0] if which else result.step
     results: dict[str, Any] = {
         "task": task.name,
         "best_step": step,
@@ -81,13 +92,19 @@ def train(job: Job[Settings]) -> Outcome:
             for name in METRICS[task.name]
             if name != "loss"
         },
-        "valid": trainer.evaluate(samples["valid"], which="best"),
-        "test": trainer.evaluate(samples["test"], which="best"),
+        "valid": trainer.evaluate(samples["valid"], which=which),
+        "test": trainer.evaluate(samples["test"], which=which),
     }
     written: dict[str, str | bytes] = {"results.json": strict_json(results)}
     if settings.best_file:
-        written |= _best_file(job, settings.best_file, results, task)
+        written |= _best_file(job, settings.best_file, results)
     return Outcome(_summary(results, task), written)
+
+
+def _loaded_head(job: Job[Settings], source: Source | None, task: tasks.Task) -> heads.Head | None:
+    if job.imported:
+        return heads.Head.of(Source(job.imported))
+    return heads.Head.of(source) if source and heads.fits(source, task) else None
 
 
 def _check_metric_names(settings: Settings, task: tasks.Task) -> None:
@@ -99,12 +116,12 @@ def _check_metric_names(settings: Settings, task: tasks.Task) -> None:
         )
 
 
-def _best_file(
-    job: Job[Settings], template: str, results: dict[str, Any], task: tasks.Task
-) -> dict[str, bytes]:
+def _best_file(job: Job[Settings], template: str, results: dict[str, Any]) -> dict[str, bytes]:
     fields = {"epoch": results["best_epoch"], "step": results["best_step"], **results["valid"]}
-    weights = surefoot.load_weights(job.folder(), "best")
-    notes = {**fields, **task.describe(), "pooling": job.settings.pooling}
+    weights = surefoot.load_weights(job.folder(), best_if_any(job.folder()) or "last")
+    if job.settings.lora.rank:
+        weights = export.plain(job.folder(), weights).state_dict()
+    notes = {**fields, **export.notes(job.folder())}
     metadata = {"format": "pt", "surefoot": strict_json(notes), **job.settings.info}
     return {template.format(**fields): safetensors.torch.save(as_fp32(weights), metadata)}
 

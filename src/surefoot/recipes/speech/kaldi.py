@@ -88,8 +88,9 @@ def _cut(row: files.Row, recordings: dict[str, files.Row]) -> str | None:
     stop = math.inf if stop == -1 else stop  # Kaldi's way to say "to the end"
     if not 0 <= start < stop:
         return f"it starts at {start:g} s and ends at {stop:g} s"
-    row.values |= {"source": recordings[name]["source"], "span": (start, stop)}
-    return recordings[name].problem
+    recording = recordings[name]
+    row.values |= {"source": recording["source"], "span": (start, stop), "by": recording.where}
+    return recording.problem and f"{recording.where}: {recording.problem}"
 
 
 def _beside(scp: Path, name: str) -> Path | None:

@@ -1,5 +1,7 @@
 """From `--data` to utterances whose audio has been checked."""
 
+import logging
+import math
 import os
 import re
 from dataclasses import dataclass, replace
@@ -10,14 +12,20 @@ import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
+from surefoot.recipes.files.folders import FORMATS, suffix
+from surefoot.recipes.files.splits import usable
+from surefoot.recipes.files.values import number
 from surefoot.recipes.pretrained import known_by
-from surefoot.recipes.speech import kaldi
+from surefoot.recipes.speech import kaldi, ljspeech
 from surefoot.recipes.speech.audio import Clip, probe
 from surefoot.recipes.speech.settings import Settings
 from surefoot.recipes.speech.text import normalise
 
+log = logging.getLogger("surefoot")
+
 _AUDIO = (".wav", ".flac")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
+_ROUNDING_SECONDS = 0.1
 _ARCHIVE = re.compile(r"\.ark:\d+$")
 
 
@@ -42,22 +50,18 @@ class Corpus:
 def read_corpus(path: Path, settings: Settings) -> Corpus:
     """One list, split by the seed, or a folder with train, valid and test lists."""
     check, seed, skip = _checker(settings), settings.seed, settings.skip_bad_rows
-    if scps := kaldi.find(path):
-        listed = {
-            split: [row for scp in paths for row in kaldi.read(scp, transcripts=True)]
-            for split, paths in scps.items()
-        }
-        files.check_rows(
-            (row for rows in listed.values() for row in rows), check, skip_bad_rows=skip
-        )
-        usable = {split: [row for row in rows if not row.problem] for split, rows in listed.items()}
-        for split, rows in usable.items():
-            if not rows:
-                raise SurefootError(f"No row of {scps[split][0]} can be used. Fix it or remove it.")
-        splits = files.make_splits(usable, seed=seed, digest="")
+    if listed := _in_own_layout(path, transcripts=True):
+        splits = files.make_splits(usable(listed, check, skip_bad_rows=skip), seed=seed, digest="")
     else:
         columns = _columns(settings.source_column, settings.target_column, transcripts=True)
-        splits = files.read_splits(path, columns, seed=seed, check=check, skip_bad_rows=skip)
+        splits = files.read_splits(
+            path,
+            columns,
+            seed=seed,
+            check=check,
+            skip_bad_rows=skip,
+            split_column=settings.split_column,
+        )
 
     parts = [
         [row["utterance"] for row in rows] for rows in (splits.train, splits.valid, splits.test)
@@ -75,25 +79,36 @@ def read_input(
     path: Path, settings: Settings, *, source_column: str | int | None, skip_bad_rows: bool
 ) -> list[Utterance]:
     """What `predict` is given: a list, one recording, or a folder of recordings."""
-    if scps := kaldi.find(path):
-        scp_files = [scp for paths in scps.values() for scp in paths]
-        rows = [row for scp in scp_files for row in kaldi.read(scp, transcripts=False)]
+    if listed := _in_own_layout(path, transcripts=False):
+        rows = [row for part in listed.values() for row in part]
     elif path.is_dir() or path.suffix.lower() in _AUDIO:
         found = sorted(path.iterdir()) if path.is_dir() else [path]
         found = [each for each in found if each.suffix.lower() in _AUDIO and each.name[0] != "."]
         if not found:
             raise SurefootError(f"{path} holds no WAV or FLAC file. Give one, or a list of them.")
         rows = [
-            files.Row(path, number, {"source": str(each.absolute())}, unit="recording")
-            for number, each in enumerate(found, 1)
+            files.Row(path, place, {"source": str(each.absolute())}, unit="recording")
+            for place, each in enumerate(found, 1)
         ]
     else:
-        key, source, target = _columns(source_column, None, transcripts=False)
-        columns = [key, known_by(source, settings.source_column), target]
+        key, source, *others = _columns(source_column, None, transcripts=False)
+        columns = [key, known_by(source, settings.source_column), *others]
         rows = files.read_rows(path, columns, check=_checker(settings), skip_bad_rows=skip_bad_rows)
         return [row["utterance"] for row in rows]
     rows = files.check_rows(rows, _checker(settings), skip_bad_rows=skip_bad_rows)
     return [row["utterance"] for row in rows]
+
+
+def _in_own_layout(path: Path, *, transcripts: bool) -> dict[str, list[files.Row]]:
+    """The rows of each split, if the data is Kaldi's or LJSpeech's and not a table."""
+    if scps := kaldi.find(path):
+        return {
+            split: [row for scp in paths for row in kaldi.read(scp, transcripts=transcripts)]
+            for split, paths in scps.items()
+        }
+    if path.is_dir() and files.split_paths(path):
+        return {}
+    return {"train": ljspeech.read(listed)} if (listed := ljspeech.find(path)) else {}
 
 
 def _columns(
@@ -103,31 +118,67 @@ def _columns(
     text = ("text", "txt", "transcript", "transcription", "sentence")
     return [
         files.Column("key", ("id", "utt", "utt_id", "utterance_id"), required=False),
-        files.Column("source", audio, override=source),
+        files.Column("source", (*audio, "audio_filepath"), override=source),
         files.Column("target", text, required=transcripts, override=target),
+        files.Column("offset", required=False, incidental=True),
+        files.Column("duration", required=False, incidental=True),
     ]
 
 
 def _checker(settings: Settings) -> files.Check:
     """Gives a row its `utterance`, or says what is wrong with it."""
     probe_once = cache(probe)  # many segments share a recording
+    overrun: set[Path] = set()  # the lists that have been warned of
 
     def check(row: files.Row) -> str | None:
         try:
             clip = probe_once(_locate(row["source"].strip(), row.path.parent))
         except ValueError as error:
+            # A segment's recording is named in another file, which is the one to mend.
+            return f"{row['by']}: {error}" if "by" in row.values else str(error)
+        try:
+            offset = _span(row, clip) if settings.offsets else None
+        except ValueError as error:
             return str(error)
-        if span := row.values.get("span"):
+        if span := row.values.get("span") or offset:
             start, stop = (round(min(seconds * clip.rate, clip.stop)) for seconds in span)
             if start >= stop:
                 return f"it starts at {span[0]:g} s, but the recording has {clip.seconds:g} s"
+            if clip.seconds + _ROUNDING_SECONDS < span[1] < math.inf and row.path not in overrun:
+                overrun.add(row.path)
+                log.warning(
+                    "%s: it ends at %g s, but the recording has %g s. Such rows are cut at the "
+                    "recording's end, so check that the audio is whole and the times are seconds.",
+                    *(row.where, span[1], clip.seconds),
+                )
             clip = replace(clip, start=start, stop=stop)
-        key = row.values.get("key") or Path(clip.path).stem
+        key = row.values.get("key") or Path(clip.path).stem + (f"@{offset[0]:g}" if offset else "")
         text = normalise(row.values.get("target") or "", lowercase=settings.lowercase)
         row.values = {"utterance": Utterance(key, clip, text, row.where)}
         return None
 
     return check
+
+
+def _span(row: files.Row, clip: Clip) -> tuple[float, float] | None:
+    """The start and end in seconds that `offset` and `duration` give, or None for all of it."""
+    offset, duration = row.values.get("offset"), row.values.get("duration")
+    seconds = math.inf if duration is None else _seconds(duration)
+    if offset is None:
+        # In NeMo's manifests the offset defaults to 0. In a table, a duration alone is a note.
+        is_json = FORMATS.get(suffix(row.path)) in ("json", "jsonl")
+        cuts = is_json and 0 < seconds < clip.seconds - _ROUNDING_SECONDS
+        return (0.0, seconds) if cuts else None
+    if not (start := _seconds(offset)) >= 0:
+        raise ValueError(f"the offset {offset[:40]!r} is not a number of seconds, from 0")
+    if not seconds > 0:
+        raise ValueError(f"the duration {str(duration)[:40]!r} is not a number of seconds above 0")
+    return start, start + seconds
+
+
+def _seconds(text: str) -> float:
+    values = (number(text, mark) for mark in ".,")
+    return next((value for value in values if value is not None), math.nan)
 
 
 def _locate(source: str, folder: Path) -> Path:

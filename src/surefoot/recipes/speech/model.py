@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -25,15 +26,17 @@ class Recogniser(nn.Module):
         references: list[str],
     ) -> tuple[Tensor, dict[str, Any], int]:
         logits, frames = self.encoder(speech, speech_lengths)
+        # torch has no deterministic GPU kernel for the gradient of CTC, and would raise.
+        device = "cpu" if torch.are_deterministic_algorithms_enabled() else logits.device
         loss = F.ctc_loss(
-            logits.float().log_softmax(dim=-1).transpose(0, 1),
-            text,
-            frames,
-            text_lengths,
+            logits.float().log_softmax(dim=-1).transpose(0, 1).to(device),
+            text.to(device),
+            frames.to(device),
+            text_lengths.to(device),
             blank=self.alphabet.blank,
             # A held-out clip may be too short for its transcript. It still counts in the WER.
             zero_infinity=True,
-        )
+        ).to(logits.device)
         stats: dict[str, Any] = {"wer": None, "cer": None}
         if not self.training:
             hypotheses = self._decode(logits, frames)

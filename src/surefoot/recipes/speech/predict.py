@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import surefoot
-from surefoot.recipes.job import trained
+from surefoot.recipes.job import best_if_any, trained
+from surefoot.recipes.pretrained import load_trained
 from surefoot.recipes.settings import Section
 from surefoot.recipes.speech.conformer import FromScratch
 from surefoot.recipes.speech.data import Family, Recordings, collate
@@ -31,12 +32,12 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
     )
     family = _restore(settings, extra["family"])
     model = Recogniser(family.encoder(), family.alphabet)
+    load_trained(model, surefoot.load_weights(folder, best_if_any(folder) or "last"))
     # One at a time: a list may mix seconds with hours, and padding to the longest wastes memory.
     trainer = surefoot.Trainer(folder, model, eval_batch_size=1, device=options.device)
     texts = trainer.predict(
         Recordings(utterances, family),
         lambda model, batch: model.transcribe(batch["speech"], batch["speech_lengths"]),
-        which="best",
         collate_fn=collate,
     )
     for utterance, text in zip(utterances, texts, strict=True):

@@ -1,12 +1,13 @@
 """Train a CTC recogniser, and score its best checkpoint on the test split."""
 
 import logging
+import re
 from typing import Any
 
 from torch import nn
 
 import surefoot
-from surefoot.recipes.job import Job, Outcome
+from surefoot.recipes.job import Job, Outcome, best_if_any
 from surefoot.recipes.pretrained import strict_json
 from surefoot.recipes.speech.conformer import FromScratch
 from surefoot.recipes.speech.data import Family, Recordings, collate
@@ -15,6 +16,7 @@ from surefoot.recipes.speech.model import Recogniser
 from surefoot.recipes.speech.settings import Settings
 from surefoot.recipes.speech.text import Alphabet, frames_needed
 from surefoot.recipes.speech.wav2vec2 import FineTuned
+from surefoot.recipes.warm import Source, extended, inherit
 
 logger = logging.getLogger("surefoot")
 
@@ -29,6 +31,10 @@ def loss_fn(model: nn.Module, batch: dict[str, Any]) -> Any:
 
 
 def train(job: Job[Settings]) -> Outcome:
+    source = Source.of(job)
+    parent = source.extra("speech") if source else {}
+    if parent and not job.settings.model:
+        job = inherit(job, parent["settings"], ("width", "layers", "heads", "mel_bins"))
     settings = job.settings
     path = job.need_data(
         "a JSON Lines list of recordings, a folder with train, valid and test lists, "
@@ -36,7 +42,7 @@ def train(job: Job[Settings]) -> Outcome:
         example=_EXAMPLE,
     )
     corpus = read_corpus(path, settings)
-    family = _family(settings, corpus.train)
+    family = _family(settings, corpus.train, (parent or job.stored).get("family"))
     utterances = _trainable(corpus.train, family, settings)
     valid, test = Recordings(corpus.valid, family), Recordings(corpus.test, family)
 
@@ -51,9 +57,14 @@ def train(job: Job[Settings]) -> Outcome:
     if budget:
         options["batch_size"] = None
 
-    trainer = surefoot.Trainer(
-        job.folder(), lambda: Recogniser(family.encoder(), family.alphabet), loss_fn, **options
-    )
+    def build() -> Recogniser:
+        model = Recogniser(family.encoder(), family.alphabet)
+        if source:
+            heads = [key for key in model.state_dict() if re.search(r"head(\.1)?\.\w+$", key)]
+            source.load_into(model, grown=heads if parent else ())
+        return model
+
+    trainer = surefoot.Trainer(job.folder(), build, loss_fn, **options)
     trainer.fit(
         Recordings(utterances, family, training=True),
         valid,
@@ -64,7 +75,7 @@ def train(job: Job[Settings]) -> Outcome:
     )
 
     results = {
-        split: {**trainer.evaluate(data, which="best"), "utterances": len(data)}
+        split: {**trainer.evaluate(data, which=best_if_any(job.folder())), "utterances": len(data)}
         for split, data in (("valid", valid), ("test", test))
     }
     lines = [
@@ -75,13 +86,21 @@ def train(job: Job[Settings]) -> Outcome:
     return Outcome("\n".join(lines), files={"results.json": strict_json(results)})
 
 
-def _family(settings: Settings, utterances: list[Utterance]) -> Family:
+def _family(settings: Settings, utterances: list[Utterance], earlier: dict | None) -> Family:
+    """`earlier` describes the model that this run starts from, whose outputs keep their letters."""
     alphabet = Alphabet.of(each.text for each in utterances)
+    if not settings.init_from:
+        earlier = None
+    if earlier:
+        blank = earlier.get("config", {}).get("pad_token_id", 0)
+        alphabet = Alphabet(extended(earlier["symbols"], alphabet.symbols), blank)
     if settings.model:
         return FineTuned.fetch(settings.model, alphabet, lowercase=settings.lowercase)
     # The middle rate: a band that most recordings lack would only tell the others apart.
     rates = sorted(each.clip.rate for each in utterances)
-    rate = settings.sample_rate or min(rates[len(rates) // 2], 16_000)
+    rate = (
+        settings.sample_rate or (earlier or {}).get("rate") or min(rates[len(rates) // 2], 16_000)
+    )
     return FromScratch(settings, rate, alphabet)
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.errors import SurefootError, need
-from surefoot.recipes.pretrained import Pretrained
+from surefoot.recipes.pretrained import Pretrained, without_code
 from surefoot.recipes.speech.text import Alphabet
 
 logger = logging.getLogger("surefoot")
@@ -56,7 +56,9 @@ class FineTuned:
 
     @classmethod
     def restore(cls, described: dict) -> "FineTuned":
-        config = need("transformers", "speech").Wav2Vec2Config.from_dict(described["config"])
+        config = need("transformers", "speech").Wav2Vec2Config.from_dict(
+            without_code(described["config"])
+        )
         alphabet = Alphabet(described["symbols"], config.pad_token_id)
         return cls(config, described["rate"], described["normalise"], alphabet)
 
@@ -87,6 +89,7 @@ class FineTuned:
             network, report = kind.from_pretrained(
                 self.source.name,
                 config=self.config,
+                **self.source.load,
                 dtype=torch.float32,
                 ignore_mismatched_sizes=self.new_head,
                 output_loading_info=True,

@@ -8,7 +8,8 @@ import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
-from surefoot.recipes.files.splits import report_repeats
+from surefoot.recipes.files.rows import named
+from surefoot.recipes.files.splits import classes_of, report_repeats
 from surefoot.recipes.weak_to_strong.settings import Settings
 
 _TEXT = ("sentence", "review", "content", "txt", "document", "comment", "tweet", "input", "body")
@@ -38,28 +39,33 @@ class Data:
 
 
 def read(path: Path, settings: Settings) -> Data:
-    label = files.Column("label", _LABEL, kind="label", override=settings.label_column)
+    label = files.Column(
+        "label", _LABEL, kind="label", override=settings.label_column, keep_na=settings.keep_na
+    )
     splits = files.read_splits(
         path,
         [text_column(settings.text_column), label],
         seed=settings.seed,
         skip_bad_rows=settings.skip_bad_rows,
+        split_column=settings.split_column,
     )
-    classes = files.Classes.of(splits.rows)
+    classes = classes_of(splits)
     if len(classes) > max(20, len(splits.rows) / 2):
         raise SurefootError(
-            f"{len(splits.rows):,} rows have {len(classes):,} different labels, which cannot be "
-            "classes. Name the column of classes with label_column=NAME."
+            f"{named(splits.rows)}: {len(splits.rows):,} rows have {len(classes):,} different "
+            "labels, which cannot be classes. Name the column of classes with label_column=NAME."
         )
     if "confidence" in settings.losses and len(classes) != 2:
         raise SurefootError(
-            f"The confidence loss is defined for two classes, and the data has {len(classes)}. "
-            "Use losses=cross-entropy,product."
+            f"The confidence loss is defined for two classes, and the data has {len(classes)} "
+            f"({named(splits.rows)}). Use losses=cross-entropy,product."
         )
     report_repeats(splits, "text", "texts")
     train = splits.train
     if len(train) < 2:
-        raise SurefootError("One training row cannot be shared between two models. Add rows.")
+        raise SurefootError(
+            f"{named(train)}: One training row cannot be shared between two models. Add rows."
+        )
     # Files are often sorted by class. A hash gives the same halves in every version of Python.
     order = sorted(
         range(len(train)),

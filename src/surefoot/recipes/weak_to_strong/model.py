@@ -1,5 +1,6 @@
 """A pretrained transformer with a linear head, and the head alone for a linear probe."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -53,6 +54,23 @@ class Probe(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.score(((features - self.mean) / self.deviation).to(self.score.weight.dtype))
+
+    @torch.no_grad()
+    def folded(self) -> nn.Linear:
+        """One layer that does the same, standardising included."""
+        layer = copy.deepcopy(self.score)
+        layer.weight.div_(self.deviation)
+        layer.bias.sub_(layer.weight @ self.mean)
+        return layer
+
+
+def for_fine_tuning(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Any weights as they are, but a probe's as a head on features that are not standardised."""
+    if weights.keys() != {"mean", "deviation", "score.weight", "score.bias"}:
+        return weights
+    probe = Probe(weights["mean"][None], len(weights["score.bias"]))
+    probe.load_state_dict(weights)
+    return probe.folded().state_dict(prefix="score.")
 
 
 @dataclass(frozen=True)

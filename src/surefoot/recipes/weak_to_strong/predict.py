@@ -10,10 +10,10 @@ import surefoot
 from surefoot.errors import SurefootError, nearest
 from surefoot.recipes import files
 from surefoot.recipes.job import trained
-from surefoot.recipes.pretrained import infer, known_by
+from surefoot.recipes.pretrained import infer, known_by, load_trained, without_code
 from surefoot.recipes.settings import Section
 from surefoot.recipes.weak_to_strong.data import text_column
-from surefoot.recipes.weak_to_strong.model import Backbone, Probe
+from surefoot.recipes.weak_to_strong.model import Backbone, Classifier, Probe
 from surefoot.recipes.weak_to_strong.results import example
 from surefoot.recipes.weak_to_strong.settings import Model, Settings
 
@@ -40,21 +40,31 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any
     rows = files.read_rows(data, [column], skip_bad_rows=options.skip_bad_rows)
     texts, classes = [row["text"] for row in rows], extra["classes"]
 
-    # A run folder may come from anyone, so it cannot grant the right to run a model's code.
-    stored = extra["backbone"]
-    load = {**stored["load"], "trust_remote_code": options.trust_remote_code}
-    backbone = Backbone(Model(**stored | {"load": load}), extra["role"], settings.max_length)
     weights = surefoot.load_weights(folder)
-    if settings.linear_probe:
-        model = backbone.classifier(None)
-        model.score = Probe(torch.zeros(1, len(weights["mean"])), len(classes))
-        model.score.load_state_dict(weights)
-    else:
-        model = backbone.classifier(len(classes))
-        model.load_state_dict(weights)
+    backbone, model = restore(folder, weights, trust_remote_code=options.trust_remote_code)
     outputs = infer(model, backbone.encode(texts, data.name), backbone.padding, options.device)
     for text, logits in zip(texts, outputs, strict=True):
         yield example(text, logits.numpy(), classes)
+
+
+def restore(
+    folder: str, weights: dict[str, torch.Tensor], *, trust_remote_code: bool = False
+) -> tuple[Backbone, Classifier]:
+    """A stage's model, with these weights."""
+    settings, extra = trained(folder, Settings)
+    stored, classes = extra["backbone"], len(extra["classes"])
+    # A run folder may come from anyone, so it cannot grant the right to run code from the hub.
+    load = stored["load"] if trust_remote_code else without_code(stored["load"])
+    load = {**load, "trust_remote_code": trust_remote_code}
+    backbone = Backbone(Model(**stored | {"load": load}), extra["role"], settings.max_length)
+    if settings.linear_probe:
+        model = backbone.classifier(None)
+        model.score = Probe(torch.zeros(1, len(weights["mean"])), classes)
+        model.score.load_state_dict(weights)
+    else:
+        model = backbone.classifier(classes)
+        load_trained(model, weights)
+    return backbone, model
 
 
 def _stage_folder(folder: str, name: str | None) -> str:

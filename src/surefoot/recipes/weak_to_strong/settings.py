@@ -1,6 +1,6 @@
 """Settings of the weak-to-strong recipe."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 
@@ -48,11 +48,16 @@ class Confidence(Section):
 class Settings(CommonSettings):
     """Train a weak model, a strong one on its labels, and the strong one on true labels."""
 
+    MAY_CHANGE: ClassVar[frozenset[str]] = CommonSettings.MAY_CHANGE | {"transfer_epochs"}
+    ADDED: ClassVar[dict[str, Any]] = CommonSettings.ADDED | {"keep_na": True}
+
     weak: Model = Model(model="google/bert_uncased_L-2_H-128_A-2")
     strong: Model = Model(model="intfloat/e5-small-v2")
     losses: Annotated[tuple[LossName, ...], BeforeValidator(as_list)] = ("cross-entropy",)
     """A student is trained with each: cross-entropy, product, confidence."""
     confidence: Confidence = Confidence()
+    transfer_epochs: PositiveInt | None = None
+    """Epochs for each student. By default, as long as the weak model and the ceiling."""
     linear_probe: bool = False
     """Freeze both backbones, compute their features once, and train only the heads."""
     weak_share: Annotated[float, Field(gt=0, lt=1)] = 0.5
@@ -67,12 +72,16 @@ class Settings(CommonSettings):
     """The column of texts, by name or position from 1."""
     label_column: str | int | None = None
     """The column of true labels."""
+    keep_na: bool = False
+    """Among numeric labels, read NA and the like as classes, and not as bad rows."""
 
     epochs: PositiveInt | None = 2
     lr: PositiveFloat | None = None  # type: ignore[assignment]
     """The peak learning rate of both models. Default: each one's preset."""
     optimizer: Named = Field(default={"name": "Adam"})
     scheduler: Named | None = Field(default={"name": "cosine"})
+    init_from: str | None = None
+    """Not here: each model has its own, weak.init_from and strong.init_from."""
     keep: PositiveInt = 2
     save_every: PositiveInt | str = "1min"
 
@@ -85,6 +94,8 @@ class Settings(CommonSettings):
                 "patience and scheduler=plateau would let the true labels of the validation set "
                 "steer the students. Leave them out."
             )
+        if self.init_from:
+            raise ValueError("There are two models. Give weak.init_from or strong.init_from.")
         for role, model in (("weak", self.weak), ("strong", self.strong)):
             if "lr" in (model.optimizer or {}):
                 raise ValueError(f"Give the learning rate as {role}.lr.")

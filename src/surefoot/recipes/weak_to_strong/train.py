@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,11 +16,17 @@ from torch import Tensor, nn
 import surefoot
 from surefoot.errors import need
 from surefoot.recipes.job import Job, Outcome
-from surefoot.recipes.pretrained import start_from
+from surefoot.recipes.warm import Source
 from surefoot.recipes.weak_to_strong import results
 from surefoot.recipes.weak_to_strong.data import Data, read
 from surefoot.recipes.weak_to_strong.losses import Objective
-from surefoot.recipes.weak_to_strong.model import Backbone, CollateTokens, Probe, collate_features
+from surefoot.recipes.weak_to_strong.model import (
+    Backbone,
+    CollateTokens,
+    Probe,
+    collate_features,
+    for_fine_tuning,
+)
 from surefoot.recipes.weak_to_strong.settings import Role, Settings
 from surefoot.recipes.weak_to_strong.stages import WEAK, Stage, plan, refuse_changes, stored_config
 
@@ -32,6 +39,7 @@ _EXAMPLE = 'text,label\n"warm, funny and wise",positive\na dull two hours,negati
 
 
 def train(job: Job[Settings]) -> Outcome:
+    job = job if job.stored else _with_loaded_pooling(job)
     settings = job.settings
     data = read(job.need_data(_NEEDS, example=_EXAMPLE), settings)
     if settings.results == "parquet":
@@ -54,6 +62,17 @@ def train(job: Job[Settings]) -> Outcome:
         logits[stage.name] = learners[stage.role].run(stage, labels)
         gc.collect()  # The next stage needs this one's memory.
     return results.outcome(stages, logits, data, settings.results)
+
+
+def _with_loaded_pooling(job: Job[Settings]) -> Job[Settings]:
+    """A head that another run of this recipe trained goes on reading the same tokens."""
+    models = {}
+    for role in ("weak", "strong"):
+        own = getattr(job.settings, role)
+        theirs = Source(own.init_from).extra(job.recipe).get("backbone") if own.init_from else None
+        if theirs and own.pooling == "auto":
+            models[role] = own.model_copy(update={"pooling": theirs["pooling"]})
+    return replace(job, settings=job.settings.model_copy(update=models))
 
 
 def forward(model: nn.Module, batch: tuple[dict[str, Tensor], Tensor]) -> tuple[Tensor, Tensor]:
@@ -79,13 +98,18 @@ class Learner:
         inputs: Any = self.features if self.probe else self.tokens
         collate = collate_features if self.probe else self.collate_tokens
         loss = surefoot.BatchLoss(forward, Objective(stage.loss, settings.confidence))
-        trainer = surefoot.Trainer(folder, lambda: self.build(stage), loss, **self.options(stage))
+        options = self.options(stage)
+        anew = options["fresh"] or stored_config(folder) is None
+        trainer = surefoot.Trainer(folder, lambda: self.build(stage, anew=anew), loss, **options)
+        fitting = self.job.fit_options()
+        if stage.student and settings.transfer_epochs:
+            fitting |= {"steps": None, "epochs": settings.transfer_epochs}
         trainer.fit(
             list(zip(inputs[stage.part], labels, strict=True)),
             list(zip(inputs["valid"], self.data.one_hot("valid"), strict=True)),
             collate_fn=collate,
             lengths=None if self.probe else [len(tokens) for tokens in inputs[stage.part]],
-            **self.job.fit_options(),
+            **fitting,
         )
         parts = ["labelled", "test"] if stage.role == "weak" else ["test"]
         return self.cached(
@@ -94,12 +118,20 @@ class Learner:
             lambda: {part: _outputs(trainer, inputs[part], collate) for part in parts},
         )
 
-    def build(self, stage: Stage) -> nn.Module:
+    def build(self, stage: Stage, *, anew: bool) -> nn.Module:
         if self.probe:
             return Probe(torch.tensor(self.features[stage.part]), len(self.data.classes))
         model = self.backbone.classifier(len(self.data.classes))
-        if self.settings.init_from:
-            start_from(model, self.settings.init_from, f"{self.role}.init_from")
+        if self.settings.init_from and anew:
+            source = Source(self.settings.init_from, f"{self.role}.init_from")
+            source.weights = for_fine_tuning(source.weights)
+            source.load_into(model)
+            ours = self.data.classes.names
+            if (theirs := source.extra(self.job.recipe).get("classes", ours)) != ours:
+                log.warning(
+                    f"{source.setting} learned the classes {', '.join(theirs)}, and the data has "
+                    f"{', '.join(ours)}. A head that fits is loaded in that order."
+                )
         return model
 
     def options(self, stage: Stage) -> dict[str, Any]:
@@ -152,6 +184,7 @@ class Learner:
             }
 
         rows = [common.seed, common.weak_share, common.text_column, common.label_column]
+        rows += [value for key, value in common.config().items() if key in common.ADDED]
         model = [self.backbone.source.name, own.load, own.pooling, common.precision]
         return self.cached(f"{self.role}.features", [rows, model, common.max_length], compute)
 

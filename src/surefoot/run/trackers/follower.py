@@ -5,13 +5,12 @@ import os
 import select
 import signal
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Iterator
 from importlib import import_module
 from typing import cast
 
+from surefoot.lifetime import die_with_parent
 from surefoot.run.trackers.sink import FAILURE, PROGRESS, REWIND, Ending, Line, Order, Sink
 
 _POLL_SECONDS = 1.0
@@ -103,22 +102,11 @@ def open_sink(order: Order) -> Sink:
     return import_module(f"{__package__}.to_{order.tracker}").Writer(order)
 
 
-def _die() -> None:
-    """End this process and the helpers that the tool started, whatever they are doing."""
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
-def _die_with(parent: int) -> None:
-    # An orphan would still be writing when the next start begins. End of input does not tell:
-    # loader workers hold the pipe too, and the main thread may be stuck in the tool.
-    while os.getppid() == parent:
-        time.sleep(0.05)
-    _die()
-
-
 def main(order_descriptor: int, parent: int) -> None:
     """Follow one run. Being killed is safe at any point: the next follower fills the gap."""
-    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    # An orphan would still be writing when the next start begins. End of input does not tell:
+    # loader workers hold the pipe too, and the main thread may be stuck in the tool.
+    die_with_parent(parent, group=True)
     try:
         with open(order_descriptor, "rb") as file:
             order = Order(**json.load(file))
@@ -127,7 +115,7 @@ def main(order_descriptor: int, parent: int) -> None:
         traceback.print_exc()
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:500]
         print(f"\n{FAILURE}{reason}", flush=True)
-        _die()
+        os.killpg(os.getpid(), signal.SIGKILL)  # with the helpers that the tool started
 
 
 if __name__ == "__main__":

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from surefoot.arguments import as_json
 from surefoot.errors import SurefootError
-from surefoot.run.options import as_json
 
 log = logging.getLogger("surefoot")
 

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from surefoot import _torch
 from surefoot.errors import SurefootError, need
 
 _ABSENT: Any = object()
@@ -82,7 +83,7 @@ class Marks:
     """The attributes that DeepSpeed puts on a model's modules and parameters as it starts."""
 
     def __init__(self, root: nn.Module) -> None:
-        self._tables = [(module, module._parameters) for module in root.modules()]
+        self._tables = [(module, _torch.parameter_table(module)) for module in root.modules()]
         self._own = [(each, set(vars(each))) for each in (*root.modules(), *root.parameters())]
         self._added: list[tuple[Any, set[str]]] = []
 
@@ -95,4 +96,4 @@ class Marks:
             for name in (*added, *_ADDED_LATER):
                 vars(each).pop(name, None)
         for module, table in self._tables:
-            module._parameters = table
+            _torch.set_parameter_table(module, table)

@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from surefoot.checkpoint import modules
 from surefoot.errors import SurefootError
-from surefoot.strategies.base import Job, Learner
 from surefoot.strategies.deepspeed.config import Config
+from surefoot.strategies.values import Job, Trainable
 
 _OTHERS = 'use strategy="ddp" or "fsdp"'
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,7 +23,7 @@ _ELEMENTWISE = {
 }
 
 
-def check_job(job: Job) -> None:
+def check_job(job: Job, config: Config) -> None:
     if job.phases > 1:
         raise SurefootError(
             "DeepSpeed fixes its optimizer and parameters when it starts, so it cannot train in "
@@ -30,6 +31,14 @@ def check_job(job: Job) -> None:
         )
     if job.device.type not in ("cpu", "cuda"):
         raise SurefootError(f'DeepSpeed cannot train on {job.device.type}. Pass device="cpu".')
+    shared = dist.is_initialized() and dist.get_world_size() > 1
+    stage = config["zero_optimization"]["stage"]
+    if stage == 3 and job.device.type == "cuda" and shared and dist.get_backend() == "gloo":
+        # It copies a reduce-scatter's buffers to the host, and the input back over the result.
+        raise SurefootError(
+            "On GPUs over gloo, DeepSpeed's stage 3 drops the other processes' gradients. Give "
+            'init_process_group the backend "cpu:gloo,cuda:nccl", or use stage 1 or 2.'
+        )
     for name, parameter in job.model.named_parameters():
         if hasattr(parameter, "ds_id"):
             raise SurefootError(
@@ -44,10 +53,10 @@ def check_job(job: Job) -> None:
             )
 
 
-def check_learner(learner: Learner, model: nn.Module, config: Config) -> None:
-    _check_optimizer(learner.optimizer, config)
-    held = {p for group in learner.optimizer.param_groups for p in group["params"]}
-    trained = set(learner.parameters)
+def check_trainable(trainable: Trainable, model: nn.Module, config: Config) -> None:
+    _check_optimizer(trainable.optimizer, config)
+    held = {p for group in trainable.optimizer.param_groups for p in group["params"]}
+    trained = set(trainable.parameters)
     saved = {id(value) for value in modules.capture(model).values()}
     tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     sparse = {table.weight for table in tables if table.sparse}
@@ -73,7 +82,7 @@ def check_learner(learner: Learner, model: nn.Module, config: Config) -> None:
                 f"{name} is {parameter.dtype}, and ZeRO updates float32 weights. Convert the model "
                 "with float(). For 16-bit weights, enable bf16 or fp16 in the DeepSpeed config."
             )
-    for index, group in enumerate(learner.optimizer.param_groups):
+    for index, group in enumerate(trainable.optimizer.param_groups):
         if not any(p in trained and p.numel() for p in group["params"]):
             raise SurefootError(
                 f"The optimizer's parameter group {index} has nothing to train, which ZeRO cannot "

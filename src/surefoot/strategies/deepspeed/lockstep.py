@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from surefoot.errors import SurefootError
 from surefoot.group import Group
+from surefoot.strategies.base import graph
 
 
 class Uses:
@@ -88,17 +89,10 @@ class Uses:
 
 def _leaves(loss: Tensor) -> set[Tensor] | None:
     """The parameters in a loss's graph. None if a reentrant checkpoint hides part of it."""
-    leaves, seen, pending = set(), set(), [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            if hasattr(node, "variable"):
-                leaves.add(node.variable)
-            elif type(node).__name__ == "CheckpointFunctionBackward":
-                return None
-            pending += [child for child, _ in node.next_functions]
-    return leaves
+    nodes = graph(loss)
+    if any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes):
+        return None
+    return {node.variable for node in nodes if hasattr(node, "variable")}
 
 
 class Calls:

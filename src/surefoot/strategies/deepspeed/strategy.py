@@ -1,9 +1,8 @@
 """An engine lives for one `fit`; before and after it, the model is plain and whole."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -11,11 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.checkpoint.state import State
-from surefoot.data import Batch, Loading, MicroBatch
-from surefoot.errors import Stopped, SurefootError
-from surefoot.group import Group, join
-from surefoot.run.session import Session
-from surefoot.strategies.base import Job, Learner, Strategy, total_norm
+from surefoot.data import Batch, MicroBatch
+from surefoot.errors import SurefootError
+from surefoot.group import Topology, join
+from surefoot.strategies.base import Strategy, adding_nothing_if, total_norm
 from surefoot.strategies.deepspeed import limits
 from surefoot.strategies.deepspeed.config import for_engine, read_config, with_precision
 from surefoot.strategies.deepspeed.entries import Moments, Weights
@@ -23,14 +21,22 @@ from surefoot.strategies.deepspeed.hosting import import_deepspeed
 from surefoot.strategies.deepspeed.lockstep import Calls, Uses
 from surefoot.strategies.deepspeed.zero import Zero
 from surefoot.strategies.replicas import SavedBuffers, replicate
+from surefoot.strategies.values import (
+    Context,
+    Ending,
+    Fit,
+    Gradient,
+    Job,
+    Started,
+    Trainable,
+    Update,
+)
 
 
 class DeepSpeed(Strategy):
     """`config` is DeepSpeed's own, as a dict or a JSON file. `stage` may be given in either."""
 
     name = "deepspeed"
-    always_backward = True
-    steady_optimizers = False
 
     def __init__(
         self,
@@ -44,25 +50,34 @@ class DeepSpeed(Strategy):
 
     # Starting and leaving
 
-    def join(self) -> Group:
-        self.group = join()
-        return self.group
+    def join(self) -> Topology:
+        group = join()
+        self.topology = Topology(world=group, batch=group)
+        return self.topology
 
-    def wrap(self, module: nn.Module, job: Job) -> Callable[..., Any]:
-        limits.check_job(job)
+    def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
+        super().materialise(module, job)
+        limits.check_job(job, self._config)
         self._config = with_precision(self._config, job.precision)
         if self.group.size > 1:
             replicate(job.model, self.group, job.device)
         self._root, self._job, self._buffers = module, job, SavedBuffers(job.model)
         return self._call
 
-    def attach(self, learners: Sequence[Learner]) -> None:
-        (self._learner,) = learners
-        limits.check_learner(self._learner, self._job.model, self._config)
-        self._deepspeed = import_deepspeed(self._job.device)
-
-    def conditions(self) -> dict[str, Any]:
-        return {"deepspeed": {"version": self._deepspeed.__version__, **self._config}}
+    def start(self, fit: Fit) -> Started:
+        model, (trainable,) = self._job.model, fit.trainables
+        limits.check_trainable(trainable, model, self._config)
+        deepspeed = import_deepspeed(self._job.device)
+        config = for_engine(self._config, sum(p.numel() for p in trainable.parameters))
+        self._pending = False
+        # Made first, so that its hooks run before DeepSpeed's.
+        self._uses = Uses(model, trainable.parameters, self.group, self._undo)
+        zero = self._zero = Zero(self._root, trainable.optimizer, self.group, self._job.device)
+        zero.start(deepspeed, config)
+        if zero.stage == 3 and self.group.size > 1:
+            self._calls = Calls(model, self.group, self._undo)
+        conditions = {"deepspeed": {"version": deepspeed.__version__, **self._config}}
+        return replace(super().start(fit), conditions=conditions)
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
         model = entries["model"]
@@ -85,29 +100,15 @@ class DeepSpeed(Strategy):
         assert self._zero is not None
         return self._zero
 
-    def loading(self, loading: Loading, seed: int, session: Session) -> tuple[Loading, int]:
-        model, learner = self._job.model, self._learner
-        self._session, self._handled, self._pending = session, sys.exception(), False
-        config = for_engine(self._config, sum(p.numel() for p in learner.parameters))
-        # Made first, so that its hooks run before DeepSpeed's.
-        self._uses = Uses(model, learner.parameters, self.group, self._undo)
-        zero = self._zero = Zero(self._root, learner.optimizer, self.group, self._job.device)
-        zero.start(self._deepspeed, config)
-        if zero.stage == 3 and self.group.size > 1:
-            self._calls = Calls(model, self.group, self._undo)
-        return loading, seed
-
-    def resume(self, session: Session) -> int:
+    def resume(self, context: Context) -> int:
         self._running().refresh()
-        return session.step
+        return 0
 
-    def close(self) -> None:
+    def close(self, ending: Ending) -> None:
         zero, self._zero, self._calls = self._zero, None, None
         with self._undo:
             if zero is not None:
-                error = sys.exception()
-                finished = self._session.finished and error is self._handled
-                zero.stop(together=finished or isinstance(error, Stopped))
+                zero.stop(together=ending != "failed")
 
     # Passes
 
@@ -130,58 +131,49 @@ class DeepSpeed(Strategy):
             tensors = self._zero.engine(inside, info, data)
         return _with_tensors(box.pop(), tensors)
 
-    def begin(self, learner: Learner, batch: Batch) -> None:
-        self._running().check_untouched()
+    def micro_batches(self, trainable: Trainable, batch: Batch) -> Iterator[MicroBatch]:
+        zero = self._running()
+        zero.check_untouched()
         self._uses.reset()
-
-    @contextmanager
-    def micro_batch(self, part: MicroBatch, last: bool) -> Iterator[None]:  # type: ignore[override]
-        self._running().engine.set_gradient_accumulation_boundary(last)
-        self._awaits_backward = self._pending = True
-        yield
-        if self._awaits_backward:  # its loss was a constant
-            self._uses.require(None)
+        for part in batch.micro_batches:
+            zero.engine.set_gradient_accumulation_boundary(part is batch.micro_batches[-1])
+            self._awaits_backward = self._pending = True
+            yield part
+            if self._awaits_backward:  # its loss was a constant
+                self._uses.require(None)
 
     def backward(self, loss: Tensor, scale: float) -> None:
         self._awaits_backward = False
         self._uses.require(loss)
-        with self._uses.backward():
+        with adding_nothing_if(scale == 0, loss), self._uses.backward():
             self._running().backward(loss if scale == 1 else loss * scale)
 
     # The update
 
-    def carry(self, learner: Learner, note: Callable[[], Any]) -> list[Any] | None:
+    def norm(self, trainable: Trainable, norm_type: float) -> Tensor:
         zero = self._running()
-        everyone = self.group.exchange([self._uses.summary(), self._buffers.layout(), note()])
         # Otherwise stage 1 adds gradients up after the last pass, in an order of its own.
         ordered = zero.stage > 1 or zero.engine.zero_overlap_comm()
-        self._uses.compare([summary for summary, _, _ in everyone], ordered=ordered)
-        if self.group.size > 1:
-            self._buffers.level([layout for _, layout, _ in everyone], self.group, self._job.device)
-        return [each for _, _, each in everyone]
-
-    def gradient_norm(self, learner: Learner, norm_type: float) -> Tensor:
+        self._uses.compare(self.group.exchange(self._uses.summary()), ordered=ordered)
+        self._buffers.level(self.group, self._job.device)
         parts = [
             torch.linalg.vector_norm(gradient, norm_type, dtype=torch.float32)
-            for gradient in self._running().gradients()
+            for gradient in zero.gradients()
         ]
         norms = torch.tensor(self.group.exchange(float(total_norm(parts, norm_type))))
         return torch.linalg.vector_norm(norms, norm_type) * self.group.size  # it takes the mean
 
-    def update(self, learner: Learner, factor: float, session: Session, totals: Any) -> int:
+    def update(self, trainable: Trainable, gradient: Gradient) -> Update:
         self._pending = False
-        self._running().step(factor * self.group.size)
-        learner.advance()
-        return session.step + 1
+        self._running().step(gradient.scale * gradient.clipping * self.group.size)
+        trainable.advance()
+        return Update()
 
-    def skip(self, learner: Learner, session: Session) -> int:
-        self.abandon(learner)
-        return super().skip(learner, session)
-
-    def abandon(self, learner: Learner) -> None:
+    def discard(self, trainable: Trainable, *, rollback: bool = False) -> Update:
         if self._pending:
             self._pending = False
             self._running().drop_gradients()
+        return Update() if rollback else super().discard(trainable)
 
 
 def _differentiable(returned: Any) -> list[Tensor]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surefoot import _torch
 from surefoot.checkpoint.tensors import Shard, held
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.group import Group
@@ -91,12 +92,12 @@ class Zero:
                 partition.weights.data = parts[rank].data
             zero._link_all_hp_params()
             self.shared = True
-        self._versions = {} if self.shared else {p: p._version for p in self._places}
+        self._versions = {} if self.shared else {p: _torch.version(p) for p in self._places}
 
     # State
 
     def check_untouched(self) -> None:
-        if any(parameter._version != version for parameter, version in self._versions.items()):
+        if any(_torch.version(p) != version for p, version in self._versions.items()):
             raise SurefootError(
                 "The model's weights were changed in place, by a callback or by the model itself. "
                 "DeepSpeed updates a copy of its own, and would undo that. Use stage 1 or 2 with "

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, AsyncIterator  # noqa: UP035  (hivemind knows a stream by typing's)
 
 import torch
 from hivemind.averaging import DecentralizedAverager
@@ -11,8 +11,13 @@ from hivemind.averaging.key_manager import GroupKeyManager
 from hivemind.compression import deserialize_torch_tensor
 from hivemind.optim.grad_averager import GradientAverager
 from hivemind.optim.state_averager import TrainingStateAverager
-from hivemind.p2p import PeerID
-from hivemind.proto.averaging_pb2 import DownloadRequest
+from hivemind.p2p import P2PContext, PeerID
+from hivemind.proto.averaging_pb2 import (
+    DownloadData,
+    DownloadRequest,
+    JoinRequest,
+    MessageFromLeader,
+)
 from hivemind.utils import MPFuture
 from hivemind.utils.asyncio import aiter_with_timeout
 from hivemind.utils.streaming import combine_from_streaming
@@ -20,7 +25,8 @@ from torch import Tensor
 
 from surefoot.errors import TrainingError
 from surefoot.strategies.swarm import helpers
-from surefoot.strategies.swarm.node import Node
+from surefoot.strategies.swarm.node import Node, signed
+from surefoot.strategies.swarm.outliers import outliers
 
 _CHUNK_BYTES = 1 << 26
 
@@ -51,15 +57,16 @@ class _MeetingPlace(GroupKeyManager):
 class _Rounds(DecentralizedAverager):
     node: Node
     sockets: str
+    _members: tuple[bytes, ...] = ()
 
-    def begin_round(self, key: int, *, size: int, least: int, weight: float, note: Any) -> Any:
+    def begin_round(self, key: int, *, size: int, least: int, weight: float, **notes: Any) -> Any:
         """Average with those who give the same key, as soon as `size` peers are there.
 
-        After the matchmaking time, `least` will do. The result has each member's note.
+        After the matchmaking time, `least` will do. The result has each member's notes.
         """
         return DecentralizedAverager.step(
             self,
-            gather={"key": key, "size": size, "least": least, "note": note},
+            gather={"key": key, "size": size, "least": least, **notes},
             weight=weight,
             timeout=self.node.options.timeout,
             allow_retries=False,  # a second try would start from half-averaged tensors
@@ -89,6 +96,28 @@ class _Rounds(DecentralizedAverager):
         matchmaking.group_key_manager = _MeetingPlace(self.dht, self.prefix, bits, None)
         await super()._step(step=step, future_for_init=future_for_init)
 
+    async def rpc_join_group(
+        self, request: JoinRequest, context: P2PContext
+    ) -> AsyncIterator[MessageFromLeader]:
+        if await self._admits(context.remote_id):
+            async for message in super().rpc_join_group(request, context):
+                yield message
+
+    async def rpc_download_state(
+        self, request: DownloadRequest, context: P2PContext
+    ) -> AsyncIterator[DownloadData]:
+        if await self._admits(context.remote_id):
+            async for message in super().rpc_download_state(request, context):
+                yield message
+
+    async def _admits(self, peer_id: PeerID) -> bool:
+        """libp2p has proved the caller's id. Only a member can have put that id in the DHT."""
+        if self.node.options.invitation is None or peer_id.to_bytes() in self._members:
+            return True
+        found = await self.dht.get(self.node.members_key, latest=True, return_future=True)
+        self._members = (*signed(found and found.value).values(),)
+        return peer_id.to_bytes() in self._members
+
     async def _declare_for_download_periodically(self) -> None:
         """Progress records already say who has which state."""
 
@@ -97,6 +126,17 @@ class Gradients(_Rounds, GradientAverager):
     def __init__(self, node: Node, **options: Any) -> None:
         self.node = node
         super().__init__(allow_state_sharing=False, **options)
+
+    async def _aggregate_with_group(self, group_info: Any, *, weight: float, **others: Any) -> Any:
+        """An outlier takes part with no weight, so it still gets the others' mean."""
+        notes = (self.serializer.loads(each)[-1] for each in group_info.gathered)
+        said = dict(zip(group_info.peer_ids, map(self.serializer.loads, notes), strict=True))
+        if self.peer_id in outliers(said):
+            weight = 0.0
+            # The mean comes back as a difference from this, which its size would swamp.
+            with self.get_tensors() as (shared,):
+                shared.zero_()
+        return await super()._aggregate_with_group(group_info, weight=weight, **others)
 
 
 class States(_Rounds, TrainingStateAverager):

@@ -1,7 +1,6 @@
 """hivemind in this process, and the helper processes that it forks."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import signal
@@ -13,9 +12,9 @@ from typing import Any
 
 import torch.multiprocessing
 
+from surefoot import lifetime
 from surefoot.errors import TrainingError, need
 
-_PR_SET_PDEATHSIG = 1
 _tied = False
 
 
@@ -40,12 +39,8 @@ def load_hivemind() -> Any:
     if "HIVEMIND_LOGLEVEL" not in os.environ:
         # It prints a traceback for each peer that leaves, which in a swarm is no error.
         logging.getLogger("hivemind").setLevel(logging.CRITICAL)
-    if sys.platform == "linux":
-        prctl = ctypes.CDLL(None).prctl
-        # A hook, because the libp2p daemon is started by code that takes none.
-        os.register_at_fork(
-            after_in_child=lambda: _tied and prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        )
+    # A hook, because the libp2p daemon is started by code that takes none.
+    os.register_at_fork(after_in_child=lambda: lifetime.ask_kernel() if _tied else None)
     return hivemind
 
 

@@ -20,6 +20,8 @@ def invitation(
     shared = {name: getattr(options, name) for name in _SHARED_OPTIONS}
     strategy = {"name": "swarm", "peers": addresses[0]}
     strategy |= {name: value for name, value in shared.items() if value != defaults[name]}
+    if options.invitation:
+        strategy["invitation"] = str(options.invitation)
     how = f"Others join by giving their Trainer:\n\n    strategy={json.dumps(strategy)}"
     if {"recipe", "settings", "given"} <= extra.keys():
         words = ["surefoot", "train", extra["recipe"], "--out", f"{location.rstrip('/')}-peer"]
@@ -32,8 +34,12 @@ def invitation(
         how = f"Others join with this, each with an --out of its own:\n\n    {shlex.join(words)}"
     if not addresses[0].startswith(("/ip4/127.", "/ip6/::1/")):
         how += "\n\nOn another machine, also set the strategy's host (its address) or client_mode."
-    prefix = f" --prefix {options.prefix}" if "prefix" in strategy else ""
-    return f"{how}\n\nTo watch the swarm:\n\n    surefoot monitor {addresses[0]}{prefix}\n"
+    watch = ["surefoot", "monitor", addresses[0]]
+    for name in ("prefix", "invitation"):
+        watch += [f"--{name}", strategy[name]] if name in strategy else []
+    if options.invitation:
+        how += f"\n\nEach needs a copy of {options.invitation}. Send it privately."
+    return f"{how}\n\nTo watch the swarm:\n\n    {shlex.join(watch)}\n"
 
 
 def _is_other_length(key: str, settings: Mapping[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from hivemind.dht.routing import DHTID
 from hivemind.utils import MPFuture, get_dht_time
 
 from surefoot.errors import SurefootError
-from surefoot.strategies.swarm import helpers
+from surefoot.strategies.swarm import helpers, members
 from surefoot.strategies.swarm.helpers import HelperLost, Interrupted
 from surefoot.strategies.swarm.identity import Identity
 from surefoot.strategies.swarm.options import SwarmOptions
@@ -53,6 +53,10 @@ class Node:
         stopping: Callable[[], bool] = bool,
     ) -> None:
         self.options, self.identity, self.stopping = options, identity, stopping
+        self.members_key = f"{options.prefix}_members"
+        self._secret = options.invitation and members.secret_in(
+            options.invitation, founding=not options.peers
+        )
         self.dht: Any = None
         self._helpers: list[Any] = []
         self._undo = contextlib.ExitStack()
@@ -76,6 +80,9 @@ class Node:
             herald = threading.Thread(target=self._herald, daemon=True)
             herald.start()
             stack.callback(self._withdraw, herald)
+            if self._secret:
+                own = self.dht.peer_id.to_bytes()
+                self.post(self.members_key, own, self.options.silence, renew_for=math.inf)
             self._undo = stack.pop_all()
         return self
 
@@ -97,14 +104,18 @@ class Node:
                     "Give each peer an identity of its own."
                 )
             listed = ", ".join(options.peers)
+            # A connection was made, and the ping that follows it was not answered.
+            closed = _refused(options) if "responded to a ping" in problem else ""
             if time.monotonic() >= deadline:
                 raise SurefootError(
                     f"No peer answered at {listed} in {options.timeout:g} s ({problem}). Check "
                     "that one is running there, with a clock within 3 s of this one, or give the "
-                    "address of another."
+                    f"address of another.{closed}"
                 )
             if not told:
-                log.warning("No peer answers at %s. Trying for %g s.", listed, options.timeout)
+                log.warning(
+                    "No peer answers at %s. Trying for %g s.%s", listed, options.timeout, closed
+                )
                 told = True
             self.sleep(1)
 
@@ -123,6 +134,8 @@ class Node:
                 # A default key belongs to one run folder, which has a lock.
                 "check_if_identity_free": options.identity is not None,
             }
+        if self._secret:
+            settings["authorizer"] = members.Authorizer(self._secret, identity and identity.key)
         self.dht = _DHT(
             list(options.peers),
             start=False,
@@ -281,6 +294,12 @@ def _wait_for_all(futures: list[Any], seconds: float) -> None:
     for future in futures:
         with contextlib.suppress(TimeoutError):
             future.exception(max(0, deadline - time.monotonic()))
+
+
+def _refused(options: SwarmOptions) -> str:
+    if options.invitation:
+        return f" The swarm may be open, or have another invitation than {options.invitation}."
+    return " The swarm may be members-only: ask a member for its invitation, and give that file."
 
 
 def _multiaddress(host: str, port: int) -> str:

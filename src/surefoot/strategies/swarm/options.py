@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from surefoot.arguments import choice, required, seconds
 from surefoot.errors import SurefootError
-from surefoot.run.options import choice, required, seconds
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PREFIX = "surefoot"
@@ -30,6 +30,7 @@ class SwarmOptions:
     min_peers: int = 1
     matchmaking: float = DEFAULT_MATCHMAKING_SECONDS
     timeout: float = DEFAULT_TIMEOUT_SECONDS
+    invitation: Path | None = None
 
     @property
     def silence(self) -> float:
@@ -46,8 +47,9 @@ class SwarmOptions:
             host=_ip("host", given["host"]),
             port=None if port is None else required("The swarm's port", port),
             announce=None if announce is None else _ip("announce", announce),
-            identity=None if identity is None else Path(str(identity)).expanduser(),
-            compression=choice("The swarm's compression", compression, ("none", "fp16")),
+            identity=_path(identity),
+            invitation=_path(given["invitation"]),
+            compression=choice("The swarm's compression", compression, ("none", "fp16", "8bit")),
             min_peers=required("The swarm's min_peers", given["min_peers"]),
             matchmaking=seconds("The swarm's matchmaking", given["matchmaking"]),
             timeout=seconds("The swarm's timeout", given["timeout"]),
@@ -92,6 +94,10 @@ def checked_prefix(given: Any) -> str:
     if not re.fullmatch(r"[\w-]+", str(given)):
         raise SurefootError(f"A swarm's prefix has letters, digits, - and _ only, not {given!r}.")
     return str(given)
+
+
+def _path(given: Any) -> Path | None:
+    return None if given is None else Path(str(given)).expanduser()
 
 
 def _ip(name: str, given: Any) -> str:

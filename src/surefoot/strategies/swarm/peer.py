@@ -14,20 +14,26 @@ from typing import Any
 
 import hivemind
 import torch
-from hivemind.compression import Float16Compression, NoCompression
 from torch import Tensor, nn
 
 from surefoot.checkpoint.tensors import is_finite
 from surefoot.errors import TrainingError
 from surefoot.strategies.swarm.averagers import Gradients, States, abandon
+from surefoot.strategies.swarm.compression import COMPRESSIONS
 from surefoot.strategies.swarm.helpers import Interrupted
+from surefoot.strategies.swarm.metrics import name_of
 from surefoot.strategies.swarm.node import POLL_SECONDS, Node
+from surefoot.strategies.swarm.outliers import Size, outliers
 from surefoot.strategies.swarm.replica import Replica, Unusable, drift, pieces
 from surefoot.strategies.swarm.tracker import Tracker
 
 log = logging.getLogger("surefoot")
 
 _MOST_FAILED_ROUNDS = 3
+_MOST_DRIFT = 1e-3
+# Each peer gets the mean with rounding errors of its own. Held as close, peers would exchange their
+# whole weights at every other step, which is more than the compression saves.
+_MOST_DRIFT_IN_8_BITS = 3e-2
 _NEVER = 2**62
 _LOOK_SECONDS = 0.5
 
@@ -43,6 +49,12 @@ class Round:
     peers: int
     samples: int
     drift: float = 0.0
+    compressed: bool = False
+    """Whether any of them sent 8 bits."""
+
+    @property
+    def has_drifted(self) -> bool:
+        return not self.drift <= (_MOST_DRIFT_IN_8_BITS if self.compressed else _MOST_DRIFT)
 
 
 class _Update(torch.optim.Optimizer):
@@ -75,6 +87,9 @@ class Peer(hivemind.Optimizer):
         self._node, self._replica, self._apply, self._event = node, replica, apply, event
         self._phase = self._failed_rounds = 0
         self._weight = 0.0
+        assert node.identity is not None
+        self._size = Size(name_of(node.identity.owner), 0.0, 0.0, 0)
+        self._outliers: set[str] = set()
         self._round: Round | None = None
         self._mean: Tensor | None = None
         self._undo = contextlib.ExitStack()
@@ -94,7 +109,7 @@ class Peer(hivemind.Optimizer):
                 matchmaking_time=options.matchmaking,
                 averaging_timeout=options.timeout,
                 next_chunk_timeout=options.silence,
-                grad_compression=Float16Compression() if options.compression else NoCompression(),
+                grad_compression=COMPRESSIONS[options.compression](),
                 grad_averager_factory=partial(Gradients, node, **shared),
                 averager_opts=shared,
                 reuse_grad_buffers=True,
@@ -187,18 +202,21 @@ class Peer(hivemind.Optimizer):
             raise _NoStep
         samples = self.grad_averager.local_samples_accumulated
         self._wait_for_enough_peers()
-        taken = self._average(mean, samples) if self.tracker.expected() else None
+        size = self._size.then(float(torch.linalg.vector_norm(mean, dtype=torch.float64)), samples)
+        taken = self._average(mean, size) if self.tracker.expected() else None
         if taken is None:
             # hivemind would step with a gradient that it has already set to zero.
             if self.tracker.ahead() or self._least > 1 or samples < self.target_batch_size:
                 raise _NoStep
             taken = Round(1, samples)
-        self._round, self._mean = taken, mean
+        self._round, self._mean, self._size = taken, mean, size
 
     @property
     def _least(self) -> int:
         # A client that stepped alone would be ahead for good, as it cannot serve its state.
-        return max(self._node.options.min_peers, 2 if self.client_mode else 1)
+        # An outlier that did would hand its state to the others as they caught up.
+        needs_company = self.client_mode or self._size.name in self._outliers
+        return max(self._node.options.min_peers, 2 if needs_company else 1)
 
     def _wait_for_enough_peers(self) -> None:
         tracker, told, served = self.tracker, False, time.monotonic()
@@ -221,8 +239,8 @@ class Peer(hivemind.Optimizer):
             tracker.look()
         raise _NoStep
 
-    def _average(self, mean: Tensor, samples: int) -> Round | None:
-        """Replace `mean` by the weighted mean of all who come, if anyone does."""
+    def _average(self, mean: Tensor, size: Size) -> Round | None:
+        """Replace `mean` by the weighted mean of all who come, if anyone does, but outliers."""
         replica, averager, tracker = self._replica, self.grad_averager, self.tracker
         replica.check(replica.step)
         with averager.get_tensors() as (shared,):
@@ -233,7 +251,9 @@ class Peer(hivemind.Optimizer):
             size=len(tracker.expected()) + 1,
             least=least,
             weight=self._weight,
-            note=[samples, replica.sketch()],
+            note=[size.samples, replica.sketch()],
+            gradient=list(size),
+            compression=self._node.options.compression,
         )
         members = self._outcome(control, least, self._node.options.timeout)
         if members is None:
@@ -252,11 +272,23 @@ class Peer(hivemind.Optimizer):
                 self._refuse("The averaged gradient is not finite")
                 return None
             mean.copy_(shared)
+        self._name_outliers(dict(outliers(members).values()))
         try:
             counts, sketches = zip(*(each["note"] for each in members.values()), strict=True)
-            return Round(len(members), sum(map(int, counts)), drift(sketches))
+            compressed = any(each.get("compression") == "8bit" for each in members.values())
+            return Round(len(members), sum(map(int, counts)), drift(sketches), compressed)
         except (LookupError, TypeError, ValueError, OverflowError):
-            return Round(len(members), samples)
+            return Round(len(members), size.samples)
+
+    def _name_outliers(self, factors: dict[str, float]) -> None:
+        for name in factors.keys() - self._outliers:
+            whose = f"This peer, {name}," if name == self._size.name else f"Peer {name}"
+            log.warning(
+                f"{whose} is an outlier: its gradient is {factors[name]:.3g} times the others', "
+                "and is left out while that lasts. Check its data, such as its labels' unit."
+            )
+            self._event(self._replica.step + 1, "outlier", peer=name)
+        self._outliers = set(factors)
 
     def _outcome(self, control: Any, least: int, search_seconds: float) -> dict[Any, Any] | None:
         """What the members of a round said. None if it failed, or there is no use in waiting."""

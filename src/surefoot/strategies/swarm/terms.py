@@ -15,7 +15,8 @@ log = logging.getLogger("surefoot")
 
 PROTOCOL = 1
 # Weights come from the swarm whatever the seed, and each peer may have its own data.
-_OWN = ("seed", "data", "state")
+_OWN = ("seed", "data", "state", "init_from")
+_OWN_CONFIG = (*_OWN, "split_column", "keep_na", "offsets")
 
 
 def terms_of(
@@ -30,7 +31,7 @@ def terms_of(
         if isinstance(value, Tensor)
     ]
     terms = {key: value for key, value in settings.items() if key not in _OWN}
-    terms["config"] = {k: v for k, v in (terms.get("config") or {}).items() if k not in _OWN}
+    terms["config"] = {k: v for k, v in (terms.get("config") or {}).items() if k not in _OWN_CONFIG}
     for name, entry in entries.items():
         if name.startswith("scheduler") and getattr(entry, "total", None):
             terms[f"the steps of the {name}"] = entry.total

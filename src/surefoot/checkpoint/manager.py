@@ -1,0 +1,342 @@
+"""A run's checkpoints: save, find the newest sound one, restore, prune."""
+
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch.optim import Optimizer
+
+from surefoot.checkpoint import frozen
+from surefoot.checkpoint.best import Best
+from surefoot.checkpoint.kept import Kept
+from surefoot.checkpoint.loader import process_count
+from surefoot.checkpoint.memory.tier import MemoryTier
+from surefoot.checkpoint.replicas import Diverged, ReplicaCheck
+from surefoot.checkpoint.saver import NonFinite
+from surefoot.checkpoint.snapshot import Snapshot, take, take_together
+from surefoot.checkpoint.state import Entry, State
+from surefoot.checkpoint.tiers import FolderTier, Saving, Tier
+from surefoot.checkpoint.tree import materialise
+from surefoot.checkpoint.warm_start import WarmStart
+from surefoot.data import Cursor
+from surefoot.errors import Damage, StorageError, SurefootError
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.manifest import Manifest
+from surefoot.folder.records import CheckpointRecord, Place, RunInfo
+from surefoot.group import Topology
+from surefoot.supervision import supervisor
+
+log = logging.getLogger("surefoot")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """One that has been verified, and is not yet restored."""
+
+    tier: Tier
+    manifest: Manifest
+    cursor: Cursor
+    damaged: Sequence[tuple[Tier, int, Damage]]
+    """The later ones that were passed over."""
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step
+
+
+class _Stream(Entry):
+    """The part of the cursor that may hold tensors, and that differs between processes."""
+
+    per_process = True
+    value: Any = None
+
+    def capture(self) -> Any:
+        return self.value
+
+    def restore(self, saved: Any) -> None:
+        """It was read with the rest of the cursor, when the checkpoint was found."""
+
+
+class CheckpointManager:
+    """Every process makes the same calls. Only `restore` changes the live state."""
+
+    def __init__(
+        self,
+        folder: RunFolder,
+        entries: Mapping[str, Any],
+        topology: Topology,
+        saving: Saving,
+        best: Best,
+    ) -> None:
+        self._stream = _Stream()
+        self.state = State({**entries, "_stream": self._stream})
+        self.best = best
+        self.saved_step = self._committed_step = 0  # in the folder
+        self.kept = Kept(saving.keep_every)
+        self._replicated, self._strict = saving.replicated, saving.strict
+        self.unbounded: list[str] = []  # tensors that may be non-finite, as they began so
+        self._folder, self._topology, self._group = folder, topology, topology.world
+        self._durable = FolderTier(folder, self.state, self._group, saving)
+        above = supervisor()
+        shared = {name for name in self.state.entries if not self.state.per_process(name)}
+        unproven = shared.difference(saving.replicated)
+        self._memory = MemoryTier(folder, self._group, above, unproven) if above else None
+        self._replicas = ReplicaCheck(self.state, topology, saving.replicated, strict=saving.strict)
+        self._tiers: list[Tier] = [self._durable, *filter(None, [self._memory])]
+        self._warm_start: WarmStart | None = None
+        self._built_shapes = self.state.buffer_shapes()
+        self._reshaped: set[str] = set()
+
+    # Finding
+
+    def newest_sound(self, at_most: float = math.inf, *, copies: bool = True) -> Checkpoint:
+        """The newest up to a step or, if all are later than that, the oldest."""
+        tiers = self._tiers if copies else [self._durable]
+        held = [(step, tier) for tier in tiers for step in tier.steps()]
+        held.sort(key=lambda each: -each[0])
+        limit = max(at_most, held[-1][0] if held else 0)
+        damaged: list[tuple[Tier, int, Damage]] = []
+        for step, tier in (each for each in held if each[0] <= limit):
+            try:
+                manifest = tier.verify(step)
+            except Damage as damage:
+                damaged.append((tier, step, damage))
+            else:
+                return Checkpoint(tier, manifest, self._cursor(tier, manifest), damaged)
+        found = "".join(f"\n  {damage}" for _, _, damage in damaged)
+        raise StorageError(
+            f"{self._folder.location} has no sound checkpoint, so the run cannot resume.{found}\n"
+            "Restore the folder from a copy. To start over, choose a new folder or pass fresh=True "
+            "(--fresh), which keeps the old run beside it."
+        )
+
+    def _cursor(self, tier: Tier, manifest: Manifest) -> Cursor:
+        place, same_count = manifest.record.cursor, process_count(manifest) == self._group.size
+
+        def read() -> None:
+            with tier.read(manifest) as saved:
+                self._stream.value = materialise(saved.get("_stream")) if same_count else None
+
+        self._group.each(read)
+        return Cursor(place.epoch, place.batch, place.sample, self._stream.value)
+
+    @contextmanager
+    def peek(self, checkpoint: Checkpoint | None) -> Iterator[dict[str, Any]]:
+        """The saved entries, with their tensors not yet read."""
+        if checkpoint is None:
+            yield {}
+            return
+        with checkpoint.tier.read(checkpoint.manifest) as saved:
+            yield saved
+
+    def misfits(self, checkpoint: Checkpoint) -> list[str]:
+        """Why the live objects, on any process, cannot take the saved values."""
+        reshaped = checkpoint.manifest.record.reshaped
+        with self.peek(checkpoint) as saved:
+            names = [name for name in self.state.entries if name in saved]
+            found = [self.state.differences(name, saved[name], reshaped) for name in names]
+        mine = [misfit for misfits in found for misfit in misfits]
+        return next(filter(None, self._group.gather(mine)), [])
+
+    def missing_references(self, checkpoint: Checkpoint) -> list[str]:
+        """The tensors that were saved by their hashes alone, and that the model does not hold."""
+        wanted = {piece.key: name for name, piece in frozen.pieces_in(checkpoint.manifest, None)}
+        if not wanted:
+            return []
+        everything = take(self.state, self._group.rank, everything=True)
+        held = self._group.gather(list(frozen.in_memory(everything, checkpoint.manifest, None)))
+        return [wanted[key] for key in sorted(set(wanted).difference(*held))]
+
+    def expected_bytes(self) -> int:
+        """The changing part of a checkpoint, once optimizers have made their state.
+
+        It also refuses state that cannot be stored.
+        """
+
+        def mine() -> int:
+            total = sum(part.data.nbytes for part in self._snapshot().parts if not part.frozen)
+            for _, optimizer in self.state.find(Optimizer):
+                unmade = self._topology.writes and not optimizer.state
+                for group in optimizer.param_groups if unmade else ():
+                    moments = 2 if "betas" in group else int(bool(group.get("momentum")))
+                    trained = (p for p in group["params"] if p.requires_grad)
+                    total += moments * sum(p.numel() * p.element_size() for p in trained)
+            return total
+
+        return sum(self._group.each(mine))
+
+    # Restoring
+
+    def start_over(self) -> None:
+        """Take the live state as the run's first, in an emptied folder."""
+        self._group.first(self._folder.reset)
+        self.unbounded = self._non_finite_anywhere()
+
+    def restore(self, checkpoint: Checkpoint, info: RunInfo) -> list[str]:
+        """Load a checkpoint into the live objects, and set all later ones aside.
+
+        Returns what did not come back as it was saved, on any process.
+        """
+        record, warm = checkpoint.manifest.record, info.starts_at(checkpoint.step)
+        self._reshaped |= self._changed_buffers() | set(record.reshaped)
+        # Saves have had a token for as long as they have had notes of identity.
+        noted = bool(record.token) or checkpoint.tier is self._memory
+
+        def load() -> list[str]:
+            with self.peek(checkpoint) as saved:
+                if warm:
+                    warns = self._topology.writes
+                    self._warm_start = self._warm_start or WarmStart(self.state, info, warns)
+                    self._warm_start.restore(saved, self._reshaped, noted=noted)
+                    return []
+                return self.state.restore(saved, noted=noted)
+
+        mismatches = next(filter(None, self._group.each(load)), [])
+        if mismatches and self._strict:
+            raise SurefootError(
+                f"This resume is not exact, and strict=True: once restored, {mismatches[0]}."
+            )
+        self._set_aside_after(checkpoint)
+        self._replicas.go_on_from(record.environment)
+        memory, copied = self._memory, checkpoint.tier is self._memory
+        awaited = memory.go_on_from(checkpoint.step, restored_here=copied) if memory else 0
+        if not copied:
+            self._durable.go_on_from(checkpoint.manifest)
+        elif awaited > max(self._durable.steps(), default=0):
+            self._save_again(checkpoint.step, record)
+        # A parent's tensors may have had other names, and its scores are not this run's.
+        self.unbounded = self._non_finite_anywhere() if warm else record.unbounded
+        held = self._durable.steps()
+        self.saved_step = self._committed_step = max(held, default=0)
+        self.best.load(None if warm else record.best, held)
+        if undone := self.kept.load(checkpoint.step, CheckpointRecord() if warm else record, held):
+            message = "Step %s was kept for good, and is now in aside/. It will be saved again."
+            for step in undone if self._topology.writes else ():
+                log.warning(message, step)
+        return mismatches
+
+    def _save_again(self, step: int, record: CheckpointRecord) -> None:
+        """For a copy in memory whose save to the folder was cut short by the kill."""
+        check = self._replicas.before_save(step)
+        record = replace(record, token=os.urandom(8).hex())
+        with suppress(Diverged):  # the next save will find that too, and can roll back
+            self._durable.save(step, self._to_save(), record, True, check)
+
+    def _set_aside_after(self, checkpoint: Checkpoint) -> None:
+        damaged = {(tier, step) for tier, step, _ in checkpoint.damaged}
+        for tier in reversed(self._tiers):
+            # Newest first, so that a kill meanwhile leaves no gap in the history.
+            for step in sorted(tier.steps(), reverse=True):
+                if (tier, step) in damaged or step > checkpoint.step:
+                    tier.set_aside(step, "damaged" if (tier, step) in damaged else "rollback")
+        for _, step, damage in checkpoint.damaged if self._topology.writes else ():
+            self._folder.events.append(step, "damage", file=damage.file)
+            log.warning("%s Set aside; going on from step %d.", damage, checkpoint.step)
+
+    # Saving
+
+    def save(self, step: int, cursor: Cursor, record: CheckpointRecord, *, block: bool) -> None:
+        """`record` says where the run stands. What concerns the state is added here."""
+        check = self._replicas.before_save(step)
+        record = self._completed(record, step, cursor)  # early: it puts the stream into the state
+        self._durable.save(step, self._to_save(), record, block, check)
+        self._committed_step, self.saved_step = self.saved_step, step
+
+    @property
+    def copies(self) -> bool:
+        """Whether there is a memory tier."""
+        return self._memory is not None and self._memory.fits
+
+    def copy(self, step: int, cursor: Cursor, record: CheckpointRecord, *, saves: bool) -> None:
+        """As `save`, but to memory. `saves` says that a save of this step is to follow."""
+        assert self._memory is not None
+        record = self._completed(record, step, cursor)
+        self._gather()
+        everything = None
+        with suppress(SurefootError):  # only a save may refuse the state
+            everything = take(self.state, self._group.rank, everything=True)
+        if self._group.any(everything is None) or everything is None:
+            return
+        awaited = step if saves else self.saved_step
+        self._memory.copy(step, everything, record, committed=self.committed_step, awaited=awaited)
+
+    @property
+    def committed_step(self) -> int:
+        """The folder's newest. `saved_step` may still be on its way there."""
+        unsure = self._durable.saver.busy or self.save_failed
+        return self._committed_step if unsure else self.saved_step
+
+    def _completed(self, record: CheckpointRecord, step: int, cursor: Cursor) -> CheckpointRecord:
+        self._stream.value = cursor.stream
+        self._reshaped |= self._changed_buffers()
+        return replace(
+            record,
+            cursor=Place(cursor.epoch, cursor.batch, cursor.sample),
+            environment=record.environment | self._replicas.conditions(),
+            best=self.best.record(),
+            unbounded=self.unbounded,
+            reshaped=sorted(self._reshaped),
+            kept=self.kept.up_to(step),
+        )
+
+    def keep(self, step: int) -> None:
+        """Keep for good the checkpoint of this step: the newest, or the one about to be saved."""
+        self.kept.add(step)
+        if step == self.saved_step:
+            self.amend(kept=self.kept.up_to(step))
+
+    def finish_copy(self) -> float:
+        """Call before an update. Returns the seconds that it waited for the last save's copy."""
+        return self._durable.saver.finish_copy()
+
+    def wait(self) -> None:
+        """Wait for the save in progress, and raise its error if it failed."""
+        self._durable.wait()
+
+    @property
+    def save_failed(self) -> bool:
+        return self._durable.saver.failure is not None
+
+    @property
+    def save_seconds(self) -> float | None:
+        """What the last save took: None before the first, and infinite while one is under way."""
+        saver = self._durable.saver
+        return math.inf if saver.busy else saver.last.seconds if saver.last else None
+
+    def amend(self, **changes: Any) -> None:
+        """Change what the newest checkpoint says about the run, but not the state in it."""
+        self._durable.amend(self.saved_step, **changes)
+
+    def prune(self) -> None:
+        self._durable.prune({*self.best.steps, *self.kept.up_to(self.saved_step)})
+
+    def check_finite(self, step: int) -> None:
+        """Look now, and not only at the next save. Every process raises `NonFinite`, or none."""
+        mine = next(self._snapshot().non_finite(self.unbounded), None)
+        if name := next(filter(None, self._group.gather(mine)), None):
+            raise NonFinite(step, name)
+
+    def _non_finite_anywhere(self) -> list[str]:
+        found = self._group.gather(list(self._to_save().non_finite()))
+        return sorted({name for names in found for name in names})
+
+    def _to_save(self) -> Snapshot:
+        """With what this process does not hold as the first does. All must call it together."""
+        self._gather()
+        return take_together(self.state, self._group, self._replicated)
+
+    def _gather(self) -> None:
+        for entry in self.state.entries.values():
+            if isinstance(entry, Entry):
+                entry.gather()
+
+    def _snapshot(self) -> Snapshot:
+        return take(self.state, self._group.rank)
+
+    def _changed_buffers(self) -> set[str]:
+        """Those that training has resized, made or dropped: that is no changed setting."""
+        return {name for name, _ in self.state.buffer_shapes().items() ^ self._built_shapes.items()}

@@ -1,0 +1,73 @@
+"""Where Lightning's loops are.
+
+They are never told that they are restarting: that path skips hooks and schedulers' steps, by rules
+that depend on the hook in which a checkpoint was written. Ours are written between two steps.
+"""
+
+from typing import Any
+
+from surefoot.data import Cursor
+from surefoot.integrations.hooks import replaced
+
+
+class Counters:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop
+        self._epoch = epoch = trainer.fit_loop.epoch_loop
+        self._progress = {
+            "epochs": trainer.fit_loop.epoch_progress,
+            "batches": epoch.batch_progress,
+            "schedulers": epoch.scheduler_progress,
+            "automatic": epoch.automatic_optimization.optim_progress,
+            "manual": epoch.manual_optimization.optim_step_progress,
+            "validation": epoch.val_loop.batch_progress,
+        }
+        self._loaded_in_epoch = 0
+
+    def read(self) -> dict[str, Any]:
+        return {
+            **{name: progress.state_dict() for name, progress in self._progress.items()},
+            "logger_step": self._epoch._batches_that_stepped,
+            "loaded_in_epoch": self._loop._last_train_dl_reload_epoch
+            if self._trainer.reload_dataloaders_every_n_epochs
+            else 0,
+            # A stop that waits for min_epochs. One that is granted ends the run.
+            "stop_asked": self._trainer.should_stop and not self._loop._can_stop_early,
+        }
+
+    def write(self, saved: dict[str, Any]) -> None:
+        for name, progress in self._progress.items():
+            progress.load_state_dict(saved[name])
+        self._epoch._batches_that_stepped = saved["logger_step"]
+        self._loaded_in_epoch = saved["loaded_in_epoch"]
+        self._trainer.should_stop = saved["stop_asked"]
+
+    def reload_data_as_it_was(self) -> None:
+        """Ask for the training loader as in the epoch when it was last asked for."""
+        with replaced(self._loop.epoch_progress.current, "completed", self._loaded_in_epoch):
+            self._loop._combined_loader = None
+            self._loop.setup_data()
+
+    def take_over(self) -> Cursor:
+        """The place of a new run. After `ckpt_path`, also close the step that it was written in."""
+        loop, epoch = self._loop, self._epoch
+        epochs, batches = loop.epoch_progress, epoch.batch_progress
+        number, done = epochs.current.processed, batches.current.processed
+        if epochs.current.started == number:
+            done = 0
+        elif batches.is_last_batch or done >= loop.max_batches:
+            number, done = number + 1, 0
+        total = batches.total.processed
+        epochs.reset()
+        epochs.increment_by(number)
+        if done:
+            epochs.increment_ready()
+            epochs.increment_started()
+        batches.reset()
+        batches.increment_by(done)
+        batches.total.increment_by(total - done)
+        automatic = self._trainer.lightning_module.automatic_optimization
+        epoch._batches_that_stepped = epoch.global_step if automatic else total
+        for each in (loop, epoch, epoch.val_loop):
+            each.on_iteration_done()  # it forgets that it was restored
+        return Cursor(number, done, None if done else 0)

@@ -1,0 +1,37 @@
+"""Lightning's state, as entries."""
+
+from collections.abc import Callable
+from typing import Any
+
+from surefoot.integrations.entries import FrameworkState
+from surefoot.integrations.lightning.checkpoint import CheckpointHooks
+from surefoot.integrations.lightning.counters import Counters
+from surefoot.integrations.lightning.files import CheckpointFiles
+from surefoot.integrations.lightning.lists import GatheredLists
+from surefoot.integrations.lightning.logged import LoggedValues
+
+
+def entries(
+    counters: Counters,
+    hooks: CheckpointHooks,
+    logged: LoggedValues,
+    lists: GatheredLists,
+    files: CheckpointFiles,
+    *,
+    ready: Callable[[], bool],
+) -> dict[str, FrameworkState]:
+    """`_notes` may hold clock times and paths, which rightly differ between two equal runs."""
+
+    def notes() -> dict[str, Any]:
+        return {"logged": logged.read(), "lists": lists.read(), "files": files.read()}
+
+    def set_notes(saved: dict[str, Any]) -> None:
+        logged.write(saved["logged"])
+        lists.write(saved["lists"])
+        files.write(saved["files"])
+
+    return {
+        "_progress": FrameworkState(counters.read, counters.write, ready),
+        "_callbacks": FrameworkState(hooks.read, hooks.write, ready),
+        "_notes": FrameworkState(notes, set_notes, ready),
+    }

@@ -1,0 +1,252 @@
+"""One call of `fit()`: where the bridge comes into Lightning's loops."""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from surefoot.arguments import as_json
+from surefoot.data import Cursor, Target
+from surefoot.errors import SurefootError
+from surefoot.integrations.bridge import Bridge
+from surefoot.integrations.hooks import Hooks
+from surefoot.integrations.keywords import Keywords
+from surefoot.integrations.lightning.checkpoint import CheckpointHooks
+from surefoot.integrations.lightning.counters import Counters
+from surefoot.integrations.lightning.entries import entries
+from surefoot.integrations.lightning.files import CheckpointFiles
+from surefoot.integrations.lightning.limits import announce, refuse
+from surefoot.integrations.lightning.lists import GatheredLists
+from surefoot.integrations.lightning.logged import LoggedValues
+from surefoot.integrations.lightning.package import package_of
+from surefoot.integrations.loaders import stream_of_batches
+
+SUPPORTED = "2.6"
+_TRAINER_NAMES = (
+    *("fit_loop._last_train_dl_reload_epoch", "fit_loop._can_stop_early"),
+    *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop._results"),
+    *("_logger_connector._first_loop_iter", "_logger_connector._callback_metrics"),
+    "_val_check_time_interval",
+)
+_PACKAGE_NAMES = (
+    "utilities.combined_loader._SUPPORTED_MODES",
+    "loops.fit_loop._set_sampler_epoch",
+    "trainer.call._call_lightning_module_hook",
+    "trainer.connectors.logger_connector.result._ResultMetric",
+)
+
+
+def versions(package: Any) -> tuple[str, str]:
+    """The installed and the supported one, each with the package's name."""
+    name = package.__name__.partition(".")[0]
+    return f"{name} {package.__version__}", f"{name} {SUPPORTED}"
+
+
+def is_trial(trainer: Any) -> bool:
+    """Whether this `fit` is a smoke test or the Tuner's search, which must leave no run behind."""
+    tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
+    return bool(trainer.fast_dev_run) or tuning
+
+
+class Fit(Hooks):
+    def __init__(self, trainer: Any, keywords: Keywords) -> None:
+        self._trainer, self._loop = trainer, trainer.fit_loop
+        self._package = package_of(type(trainer))
+        super().__init__(*versions(self._package))
+        folder = keywords.run_folder(trainer.default_root_dir)
+        self._bridge = Bridge(folder, keywords, lambda: trainer.global_step)
+        self._fetcher = _Fetcher(self._package, self._next_batch)
+        self._loader_in_use: Any = None
+        self._place = Cursor()
+
+    def run(self, fit: Callable[[], Any]) -> Any:
+        trainer, bridge, loop = self._trainer, self._bridge, self._loop
+        epoch = loop.epoch_loop
+        with self:
+            self.require(trainer, *_TRAINER_NAMES)
+            self.require(self._package, *_PACKAGE_NAMES)
+            self.enter_context(bridge)
+            if bridge.holds_run():
+                self.disable(trainer._checkpoint_connector, "_select_ckpt_path")
+            self.disable(trainer._signal_connector, "register_signal_handlers")
+            self.around(trainer.strategy, "setup", self._set_up)
+            self.around(self._package.loops.fit_loop, "_select_data_fetcher", self._select_fetcher)
+            self.around(trainer, "_run_sanity_check", self._check_sanity)
+            self.around(loop, "run", self._run_loop)
+            self.after(loop, "on_run_start", self._begin)
+            self.around(loop, "on_advance_start", self._begin_epoch)
+            self.around(epoch, "reset", self._reset_epoch)
+            self.after(epoch.automatic_optimization, "run", self._note_loss)
+            self.after(epoch.manual_optimization, "run", self._note_loss)
+            self.around(trainer._logger_connector, "log_metrics", self._log)
+            self.after(trainer, "save_checkpoint", lambda _: bridge.framework_saved())
+            self.around(loop, "on_advance_end", self._end_epoch)
+            return fit()
+
+    # Starting
+
+    def _set_up(self, set_up: Callable[[Any], None], trainer: Any) -> None:
+        """Restore before `on_fit_start`, as callbacks expect of Lightning's own resume."""
+        refuse(trainer, self._package)
+        set_up(trainer)
+        bridge, module = self._bridge, trainer.lightning_module
+        self._counters = Counters(trainer)
+        self._lists = GatheredLists(module, warns=trainer.is_global_zero)
+        state = entries(
+            self._counters,
+            CheckpointHooks(trainer, self._package),
+            LoggedValues(trainer, self._package),
+            self._lists,
+            CheckpointFiles(trainer, self._package, self),
+            ready=lambda: bridge.started,
+        )
+        precision, seed = trainer.precision_plugin, os.environ.get("PL_GLOBAL_SEED")
+        bridge.open(
+            module,
+            trainer.optimizers,
+            [config.scheduler for config in trainer.lr_scheduler_configs],
+            {"scaler": precision if precision.state_dict() else None, **state},
+            seed=None if seed is None else int(seed),
+            settings={
+                "framework": "lightning",
+                "accumulate_grad_batches": trainer.accumulate_grad_batches,
+                "gradient_clip_val": trainer.gradient_clip_val,
+                "limit_train_batches": trainer.limit_train_batches,
+            },
+            conditions={
+                "lightning": self._package.__version__,
+                "precision": trainer.precision,
+                "hparams": _recordable(module.hparams),
+            },
+            keeps_gradients=not module.automatic_optimization,
+        )
+        announce(trainer, bridge.session.warn)
+
+    def _check_sanity(self, check: Callable[[], None]) -> None:
+        if not self._bridge.resumed:
+            check()
+
+    def _run_loop(self, run: Callable[[], None]) -> None:
+        trainer, loop, bridge = self._trainer, self._loop, self._bridge
+        if bridge.resumed and trainer.reload_dataloaders_every_n_epochs:
+            self._counters.reload_data_as_it_was()
+        loop.setup_data()
+        if loop._combined_loader is None or loop.max_batches == 0:
+            run()  # Lightning says why there is nothing to train
+        else:
+            if not bridge.resumed:
+                self._place = self._counters.take_over()
+            if loop.done:  # on_train_end may still have work to do, as in averaging the weights
+                loop.on_run_start()
+                loop.on_run_end()
+            else:
+                run()
+        self.close()  # on_fit_end may test the model
+
+    def _begin(self, _: None) -> None:
+        trainer, loop, bridge = self._trainer, self._loop, self._bridge
+        reloads = bool(trainer.reload_dataloaders_every_n_epochs)
+        self._use_loader()
+        limits = (None if limit == -1 else limit for limit in (trainer.max_steps, loop.max_epochs))
+        bridge.begin(Target(*limits), self._place, data_may_change=reloads)
+        if self._place.batch:
+            bridge.session.warn(
+                "Going on from batch %d of Lightning's checkpoint. It does not say which samples "
+                "a shuffled epoch has had, so this one epoch may repeat some and miss others.",
+                self._place.batch,
+            )
+        if bridge.session.finished:
+            if bridge.session.cursor.batch:  # it finished before the hooks that end its last epoch
+                loop.on_advance_start()
+                loop.on_advance_end()
+            trainer.should_stop = True
+
+    def _use_loader(self) -> None:
+        combined = self._loop._combined_loader
+        if combined is self._loader_in_use:
+            return
+        self._loader_in_use = combined
+        loader = combined.iterables
+        for each in combined.flattened:  # a resume seeks before Lightning has begun the epoch
+            self._package.loops.fit_loop._set_sampler_epoch(each, self._trainer.current_epoch)
+        if loader is not combined.flattened[0]:
+            loader = stream_of_batches(lambda: (batch for batch, _, _ in combined))
+        self._bridge.use(
+            loader,
+            most_batches=self._loop.max_batches,
+            batches_per_step=self._trainer.accumulate_grad_batches,
+        )
+
+    # The loop
+
+    def _begin_epoch(self, call_hooks: Callable[[], None]) -> None:
+        with self._bridge.opening_epoch():
+            call_hooks()
+            self._lists.begin_epoch()
+            self._use_loader()
+
+    def _reset_epoch(self, reset: Callable[[], None]) -> None:
+        if self._bridge.session.cursor.batch == 0:
+            reset()
+
+    def _select_fetcher(self, select: Callable[..., Any], trainer: Any, stage: Any) -> Any:
+        return self._fetcher if trainer is self._trainer else select(trainer, stage)
+
+    def _next_batch(self) -> tuple[Any, bool]:
+        bridge = self._bridge
+        data = bridge.next_batch()
+        assert bridge.batch is not None
+        return data, bridge.batch.last
+
+    def _note_loss(self, outputs: Mapping[str, Any]) -> None:
+        loss = outputs.get("loss")
+        if isinstance(loss, Tensor) and loss.numel() == 1:
+            self._bridge.add_loss(loss.detach() * self._trainer.accumulate_grad_batches)
+
+    def _log(self, log: Callable[..., None], metrics: Any, step: int | None = None) -> None:
+        if step is None:  # the others count validation batches
+            self._bridge.log(metrics)
+        log(metrics, step)
+
+    def _end_epoch(self, call_hooks: Callable[[], None]) -> None:
+        bridge, loop = self._bridge, self._loop
+        if bridge.batch is not None and not bridge.batch.last and loop.done:
+            # Lightning would now count the epoch as done. A longer run must go on inside it.
+            bridge.end_step(stop=True)
+        call_hooks()
+        if bridge.batch is not None:
+            bridge.cut_epoch()
+            bridge.end_step(stop=self._trainer.should_stop and loop._can_stop_early)
+
+
+class _Fetcher:
+    """Stands in for Lightning's data fetcher, and leaves the user's loaders unread."""
+
+    def __init__(self, package: Any, next_batch: Callable[[], tuple[Any, bool]]) -> None:
+        self.fetched, self.done = 0, False
+        self._package, self._next_batch = package, next_batch
+
+    def setup(self, combined: Any) -> None:
+        # A CombinedLoader has a length only once it has an iterator. This one is never started.
+        mode = self._package.utilities.combined_loader._SUPPORTED_MODES[combined._mode]
+        combined._iterator = mode["iterator"](combined.flattened, combined.limits)
+
+    def __iter__(self) -> "_Fetcher":
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        data, self.done = self._next_batch()
+        return data, self.fetched, 0
+
+    def teardown(self) -> None:
+        """The bridge ends the workers."""
+
+
+def _recordable(hparams: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for key, value in hparams.items():
+        with contextlib.suppress(SurefootError):  # an object, which no resume can compare
+            found[str(key)] = as_json(value, str(key))
+    return found

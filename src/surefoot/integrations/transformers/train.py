@@ -1,0 +1,220 @@
+"""One call of `train()`: where the bridge comes into the loop of transformers."""
+
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surefoot.arguments import as_json
+from surefoot.data import Cursor, Target, to_device
+from surefoot.data.seeds import undisturbed
+from surefoot.errors import SurefootError
+from surefoot.integrations.bridge import Bridge
+from surefoot.integrations.hooks import Hooks, replaced
+from surefoot.integrations.keywords import Keywords
+from surefoot.integrations.transformers.state import TrainerState
+
+log = logging.getLogger("surefoot")
+
+SUPPORTED = "transformers 5.27"
+# Beside the optimizer's settings and the data's, which the session reads from the objects.
+_SETTINGS = (
+    *("data_seed", "per_device_train_batch_size", "gradient_accumulation_steps", "max_grad_norm"),
+    *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "label_smoothing_factor"),
+)
+_NAMES = (
+    *("is_distributed_loading_by_transformers", "get_tp_size", "get_cp_size", "get_sp_size"),
+    "args.enable_jit_checkpoint",
+)
+_CLOCK_KEYS = ("_runtime", "_per_second", "_time")
+
+
+class Training(Hooks):
+    def __init__(self, trainer: Any, keywords: Keywords) -> None:
+        super().__init__(f"transformers {sys.modules['transformers'].__version__}", SUPPORTED)
+        self._trainer = trainer
+        folder = keywords.run_folder(trainer.args.output_dir)
+        self._bridge = Bridge(folder, keywords, lambda: trainer.state.global_step)
+        self._place = Cursor()
+
+    def run(self, train: Callable[[Any], Any], resume_from_checkpoint: Any) -> Any:
+        trainer, bridge, handler = self._trainer, self._bridge, self._trainer.callback_handler
+        with self, bridge:
+            self.around(trainer, "get_train_dataloader", self._make_loader)
+            self.after(trainer, "_init_training_state", self._note_place)
+            self.after(trainer, "_prepare_for_training", self._open)
+            self.around(trainer, "_evaluate", self._evaluate)
+            self.around(handler, "on_epoch_begin", self._begin_epoch)
+            self.around(trainer, "_run_epoch", self._run_epoch)
+            self.around(trainer, "get_resumed_dataloader", lambda _, batches, skipped: batches)
+            self.disable(trainer, "_load_rng_state")
+            self.after(trainer, "training_step", self._note_loss)
+            self.around(handler, "on_log", self._log)
+            self.after(trainer, "_save_checkpoint", lambda _: bridge.framework_saved())
+            self.require(trainer, *_NAMES)
+            _refuse_what_is_not_exact(trainer)
+            return train(self._own_checkpoint(resume_from_checkpoint))
+
+    def _own_checkpoint(self, asked: Any) -> Any:
+        """The checkpoint of transformers to go on from, while the folder holds no run."""
+        if self._bridge.holds_run() or not asked:
+            return None
+        return _newest_whole(self._trainer.args.output_dir) if asked is True else asked
+
+    # Starting
+
+    def _make_loader(self, make: Callable[[], Any]) -> Any:
+        trainer = self._trainer
+        # Each process must read its own part of a stream, and not be sent it by the first.
+        with (
+            replaced(trainer.accelerator.dataloader_config, "dispatch_batches", False),
+            undisturbed(),
+        ):
+            torch.manual_seed(trainer.args.seed)  # Accelerate's sampler takes its seed from here
+            return make()
+
+    def _note_place(self, place: tuple[int, int]) -> None:
+        self._place = Cursor(*place, sample=None if place[1] else 0)
+
+    def _open(self, prepared: tuple[Any, Any]) -> None:
+        from transformers.trainer_utils import has_length
+
+        trainer, bridge, loader = self._trainer, self._bridge, prepared[1]
+        args, optimizer, tokenizer = trainer.args, trainer.optimizer, trainer.processing_class
+        while type(optimizer).__module__.startswith("accelerate."):
+            optimizer = optimizer.optimizer
+        named = args.to_dict()
+        decays = not named["lr_scheduler_type"].startswith(("constant", "reduce", "inverse"))
+        bridge.open(
+            trainer.model,
+            [optimizer],
+            [trainer.lr_scheduler],
+            TrainerState(trainer).entries(lambda: bridge.started),
+            seed=args.seed,
+            tokenizer=tokenizer if hasattr(tokenizer, "save_pretrained") else None,
+            settings={
+                "framework": "transformers",
+                **{name: as_json(named.get(name), name) for name in _SETTINGS},
+            },
+            conditions={
+                "transformers": sys.modules["transformers"].__version__,
+                "precision": trainer.accelerator.mixed_precision,
+                "hparams": _hparams(trainer),
+                "schedule's length": trainer.state.max_steps if decays else None,
+            },
+        )
+        bridge.use(
+            getattr(loader, "base_dataloader", loader),
+            most_batches=len(loader) if has_length(loader) else math.inf,
+            batches_per_step=args.gradient_accumulation_steps,
+        )
+
+    def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A resume skips `eval_on_start`: early stopping would count it, and might end the run."""
+        repeats = self._bridge.resumed and not self._bridge.started
+        return {} if repeats else evaluate(*args, **kwargs)
+
+    # The loop
+
+    def _begin_epoch(self, call_hooks: Callable[..., Any], *args: Any) -> Any:
+        trainer, bridge = self._trainer, self._bridge
+        if not bridge.started:
+            epochs = trainer.state.num_train_epochs
+            target = Target(trainer.state.max_steps, None if epochs == sys.maxsize else epochs)
+            bridge.begin(target, self._place)
+        if bridge.session.finished:
+            return trainer.control
+        with bridge.opening_epoch():
+            return call_hooks(*args)
+
+    def _run_epoch(self, run_epoch: Callable[..., None], **arguments: Any) -> None:
+        """The loop counts epochs from 0 on each start. The cursor says which one this is."""
+        trainer, bridge = self._trainer, self._bridge
+        session = bridge.session
+        if not session.finished:
+            place = {
+                "train_dataloader": self._batches(),
+                "epoch": session.cursor.epoch,
+                "epochs_trained": session.cursor.epoch,
+                "steps_trained_in_current_epoch": session.cursor.batch,
+                "resume_from_checkpoint": session.folder.location,  # else the place is ignored
+            }
+            with replaced(trainer.args, "ignore_data_skip", False):
+                run_epoch(**{**arguments, **place})
+            if not trainer.control.should_training_stop:
+                bridge.cut_epoch()
+            bridge.end_step(stop=trainer.control.should_training_stop)
+        trainer.control.should_training_stop = session.finished
+
+    def _batches(self) -> Iterator[Any]:
+        bridge, device = self._bridge, self._trainer.args.device
+        while bridge.batch is None or not bridge.batch.last:
+            batch = bridge.next_batch()
+            yield batch if device.type == "cpu" else to_device(batch, device)
+
+    def _note_loss(self, share: torch.Tensor) -> None:
+        self._bridge.add_loss(share * self._trainer.current_gradient_accumulation_steps)
+
+    def _log(self, call_hooks: Callable[..., Any], *args: Any) -> Any:
+        logged = args[-1].items()
+        self._bridge.log({key: value for key, value in logged if not key.endswith(_CLOCK_KEYS)})
+        return call_hooks(*args)
+
+
+def _hparams(trainer: Any) -> dict[str, Any]:
+    """The base model's name, and rates such as dropout or DPO's beta, which no tensor shows."""
+    from transformers import TrainingArguments
+
+    config, args = getattr(trainer.model, "config", None), trainer.args
+    common = {each.name for each in fields(TrainingArguments)} - {"neftune_noise_alpha"}
+    added = {
+        each.name: getattr(args, each.name) for each in fields(args) if each.name not in common
+    }
+    named = {**getattr(config, "__dict__", {}), **added}.items()
+    rates = {name: value for name, value in named if type(value) is float and math.isfinite(value)}
+    return {"model": Path(getattr(config, "name_or_path", None) or "").name, **rates}
+
+
+def _newest_whole(output: str) -> str | None:
+    """transformers writes straight into checkpoint-N, and writes this file last."""
+    states = Path(output).glob("checkpoint-*/trainer_state.json")
+    steps = {}
+    for state in states:
+        try:
+            steps[json.loads(state.read_bytes())["global_step"]] = os.fspath(state.parent)
+        except ValueError:
+            log.warning("Passing over %s, which was not written to its end.", state.parent)
+    return steps[max(steps)] if steps else None
+
+
+def _refuse_what_is_not_exact(trainer: Any) -> None:
+    args = trainer.args
+    optimizer = getattr(args.optim, "value", args.optim)
+    refused = {
+        "deepspeed": trainer.is_deepspeed_enabled,
+        "fsdp": trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled,
+        "tensor, context or sequence parallelism": trainer.is_distributed_loading_by_transformers
+        or trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1,
+        "an XLA device": args.device.type == "xla",
+        "auto_find_batch_size": args.auto_find_batch_size,
+        f"optim={optimizer!r}, which updates during the backward pass": (
+            "layerwise" in optimizer or "lomo" in optimizer
+        ),
+    }
+    if args.enable_jit_checkpoint:
+        raise SurefootError(
+            "enable_jit_checkpoint would end the run for good on SIGTERM. Turn it off: surefoot "
+            "saves on that signal itself, and the next start goes on."
+        )
+    for name in (name for name, used in refused.items() if used):
+        raise SurefootError(
+            f"surefoot cannot resume transformers' Trainer exactly with {name}. Turn that off, "
+            "or import Trainer from transformers. surefoot.Trainer has fsdp and deepspeed."
+        )

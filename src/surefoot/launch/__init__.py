@@ -1,0 +1,1 @@
+"""The supervisor behind `surefoot run` and `--nproc`. Start reading at `supervisor.py`."""

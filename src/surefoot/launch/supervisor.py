@@ -1,0 +1,129 @@
+"""One node's part of a job, from its flags to its exit status.
+
+    supervisor            torchelastic's agent (agent.py); it meets the other nodes (nodes.py)
+      fork server         one for each rank; it only imports (server.py)
+        rank              the user's program (program.py)
+
+When any rank is lost, all are forked anew, and restore from memory that the supervisor owns.
+"""
+
+import logging
+import os
+import signal
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from surefoot.errors import SurefootError, TrainingError
+from surefoot.launch import slurm
+from surefoot.launch.addresses import Endpoint
+from surefoot.launch.preload import preload_torch
+from surefoot.launch.program import Program
+from surefoot.launch.rank import Rank
+from surefoot.launch.server import STOP_SIGNALS
+from surefoot.launch.source import why_cold
+
+
+@dataclass(frozen=True)
+class Layout:
+    nproc: int = 1
+    least_nodes: int = 1
+    most_nodes: int = 1
+    endpoint: Endpoint | None = None
+    first_local_rank: int = 0
+
+    @classmethod
+    def of(
+        cls,
+        nproc: int | None,
+        nodes: tuple[int, int] | None = None,
+        endpoint: Endpoint | None = None,
+    ) -> "Layout":
+        """What the flags leave open comes from Slurm."""
+        step = slurm.Step.find()
+        if step is None:
+            if endpoint and not nodes:
+                raise SurefootError(
+                    "With --rdzv-endpoint, say how many nodes meet there, as in --nnodes 2. "
+                    "Otherwise each would train alone."
+                )
+            return cls(nproc or 1, *(nodes or (1, 1)), endpoint)
+        nproc, nodes = nproc or step.gpus or 1, nodes or (step.tasks, step.tasks)
+        return cls(nproc, *nodes, endpoint or step.endpoint(), step.local_task * nproc)
+
+
+def supervise(program: Program, layout: Layout, *, cold: bool = False) -> int:
+    """Run a program to its end, and return the exit status of the whole."""
+    # A cluster's operator may set RANK for each node, which then needs a launcher of its own.
+    one_of_several = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    if "TORCHELASTIC_RUN_ID" in os.environ or (one_of_several and layout.most_nodes == 1):
+        raise SurefootError(
+            "`surefoot run` and --nproc start the processes themselves. Use one launcher: under "
+            "torchrun, leave them out. For several nodes, pass --nnodes and --rdzv-endpoint."
+        )
+    if layout.most_nodes > 1 and layout.endpoint is None:
+        raise SurefootError(
+            "Several nodes need a place to meet. Give each the same --rdzv-endpoint HOST:PORT, "
+            "where HOST is one of them."
+        )
+    if layout.nproc > 1:
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    reason = None if cold else why_cold(program)
+    if warm := not (cold or reason):
+        preload_torch()
+    # No `with` or `try` may be open here: each rank's `SystemExit` passes through this frame.
+    ranks: list[Rank] = []
+    for _ in range(layout.nproc):
+        ranks.append(Rank(program, ranks, warm=warm))
+    return _run_agent(ranks, layout, reason)
+
+
+def _run_agent(ranks: list[Rank], layout: Layout, why_cold: str | None) -> int:
+    from torch.distributed import DistError
+    from torch.distributed.elastic.rendezvous import (
+        RendezvousClosedError,
+        RendezvousError,
+        RendezvousGracefulExitError,
+        RendezvousTimeoutError,
+    )
+
+    from surefoot.launch.agent import Agent, Ended, say
+    from surefoot.launch.nodes import OneNode, SeveralNodes, unreachable
+
+    if why_cold:
+        say(f"Restarts are cold, as {why_cold}. Set it before the command to make them warm.")
+    logging.disable(logging.ERROR)  # the agent's account of a deliberate stop reads as a crash
+    with ExitStack() as stack:
+        try:
+            nodes = OneNode()
+            if layout.endpoint is not None and layout.most_nodes > 1:
+                say(f"Meeting the other nodes at {layout.endpoint}.")
+                nodes = SeveralNodes(layout.endpoint, layout.least_nodes, layout.most_nodes)
+            stack.callback(nodes.shutdown)
+            for rank in ranks:
+                stack.callback(rank.close)
+            agent = Agent(ranks, nodes, layout.first_local_rank)
+            for number in STOP_SIGNALS:
+                if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
+                    signal.signal(number, agent.forward)
+                    stack.callback(signal.signal, number, signal.SIG_IGN)
+            agent.run()
+            status = 0  # this node was a spare one to the end
+        except Ended as ended:
+            status = ended.args[0]
+        except (RendezvousClosedError, RendezvousGracefulExitError):
+            return 0
+        except RendezvousTimeoutError:
+            raise TrainingError(
+                f"Fewer than {layout.least_nodes} nodes came to {layout.endpoint} in time. Start "
+                "the same command on each, or lower the minimum in --nnodes."
+            ) from None
+        except (DistError, RendezvousError):
+            raise TrainingError(unreachable(layout.endpoint)) from None
+    if status == 128 + signal.SIGUSR1 and nodes.rank == 0 and slurm.is_batch_job():
+        say("Putting the job back in Slurm's queue.")
+        try:
+            slurm.requeue()
+        except SurefootError as error:
+            say(f"{error} Submit the job again to go on.")
+    return status

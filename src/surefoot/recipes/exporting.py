@@ -1,0 +1,83 @@
+"""`surefoot.export`: any run's weights, and a recipe's model as the one that `predict` runs."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from surefoot import recipes
+from surefoot.checkpoint import pretrained
+from surefoot.checkpoint.exporting import exporter
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.info import stored_info
+from surefoot.folder.records import RunInfo
+
+log = logging.getLogger("surefoot")
+
+
+def export(
+    folder: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    which: str | int | None = None,
+    average: int | None = None,
+    entry: str = "model",
+    format: str | None = None,
+    fp32: bool = False,
+    info: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+) -> Path:
+    """Write a run's weights to `out`, which may hold fields such as {step}. Returns the path.
+
+    `which` is "last" (the default), "best" or a step; `average=K` takes the mean of the best K.
+    `format` is "safetensors", "torch" or "folder", and by default follows from the name.
+    """
+    return exporter.export(
+        folder,
+        out,
+        which=which,
+        average=average,
+        entry=entry,
+        format=format,
+        fp32=fp32,
+        info=info,
+        overwrite=overwrite,
+        publisher_of=partial(_publisher, fp32=fp32),
+    )
+
+
+def _publisher(location: str, *, fp32: bool) -> exporter.Publisher:
+    extra = (stored_info(RunFolder(location)) or RunInfo()).extra or {}
+    recipe, settings = str(extra.get("recipe")), extra.get("settings")
+    if recipe not in recipes.RECIPES or not isinstance(settings, dict):
+        return exporter.Publisher()
+    from_scratch = settings.get("model", "") is None and not settings.get("architecture")
+    if from_scratch or not find_spec(f"{recipes.__name__}.{recipe.replace('-', '_')}.export"):
+        return exporter.Publisher()
+    module = recipes.load(recipe, "export")
+
+    def write(out: Path, weights: Mapping[str, torch.Tensor]) -> None:
+        # Building a model draws random numbers, and the caller may be in the middle of training.
+        with pretrained.quiet(), torch.random.fork_rng(devices=[]):
+            model, tokenizer = module.publish(location, dict(weights))
+            (model.float() if fp32 else model).save_pretrained(out)
+            tokenizer.save_pretrained(out)
+        if any(out.glob("*.py")):
+            log.warning(
+                "transformers has no class with this head and pooling, so the export brings its "
+                "own. Open it with trust_remote_code=True."
+            )
+
+    def merge(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        with torch.random.fork_rng(devices=[]):
+            return module.plain(location, weights).state_dict()
+
+    adapted = (settings.get("lora") or {}).get("rank")
+    notes = {"surefoot": json.dumps(module.notes(location))} if hasattr(module, "notes") else {}
+    return exporter.Publisher(write, merge if adapted else None, notes)

@@ -1,0 +1,98 @@
+"""`init_from`: a new run starts from other weights, and keeps what gives them their meaning."""
+
+import logging
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import surefoot
+from surefoot import recipes
+from surefoot.checkpoint.importing.matching import is_run
+from surefoot.checkpoint.importing.reading import read_checkpoint
+from surefoot.recipes.job import Job, S
+
+log = logging.getLogger("surefoot")
+
+
+class Source:
+    """A run folder, an export, or any checkpoint that can be imported. `setting` named it."""
+
+    def __init__(self, path: str, setting: str = "init_from") -> None:
+        self.path, self.setting = os.path.expanduser(path), setting
+
+    @classmethod
+    def of(cls, job: Job[Any]) -> "Source | None":
+        """None also on a resume, which has its own weights and needs the source no more."""
+        return cls(job.settings.init_from) if job.settings.init_from and not job.stored else None
+
+    @cached_property
+    def _status(self) -> dict[str, Any]:
+        return surefoot.status(self.path) if "://" in self.path or is_run(Path(self.path)) else {}
+
+    def extra(self, recipe: str) -> dict[str, Any]:
+        """What the recipe stored with the source, if that is one of its runs."""
+        extra = self._status.get("extra") or {}
+        return extra if extra.get("recipe") == recipe else {}
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """Under a plain model's keys: LoRA's updates are added in."""
+        if not self._status:
+            found = read_checkpoint(self.path, training=False).weights
+            return {key: value for key, value in found.items() if isinstance(value, Tensor)}
+        weights = surefoot.load_weights(self.path)
+        for recipe in recipes.RECIPES:
+            if self.extra(recipe).get("settings", {}).get("lora", {}).get("rank"):
+                return recipes.load(recipe, "export").plain(self.path, weights).state_dict()
+        return weights
+
+    def load_into(self, model: nn.Module, *, grown: Collection[str] = ()) -> None:
+        """Load the weights that fit, and say which did not.
+
+        The tensors with the keys `grown` may have gained rows at their end, for new tokens.
+        """
+        weights, own = dict(self.weights), model.state_dict()
+        for key in grown:
+            if key in weights and weights[key].shape[1:] == own[key].shape[1:]:
+                weights[key] = torch.cat([weights[key], own[key][len(weights[key]) :]])
+        try:
+            report = surefoot.load_matching(model, weights)
+        except surefoot.SurefootError as error:
+            raise surefoot.SurefootError(f"{self.setting}={self.path}: {error}") from None
+        log.info("%s=%s: loaded %d weights.", self.setting, self.path, len(report.loaded))
+        for kind in ("missing", "unused", "mismatched"):
+            if keys := getattr(report, kind):
+                log.warning("%s: %d %s: %s", self.setting, len(keys), kind, ", ".join(keys[:10]))
+        best = (self._status.get("best") or {}).get("scores")
+        if best and best[0][0] != self._status["step"]:
+            log.info("Those are its last weights. For its best, use `surefoot branch --step best`.")
+
+
+def inherit(job: Job[S], theirs: Mapping[str, Any], names: Sequence[str]) -> Job[S]:
+    """`job` with these settings as the loaded weights had them, unless the user gave others."""
+    settings = job.settings
+    values = {name: theirs[name] for name in names if name in theirs}
+    for name in [name for name in values if name in settings.model_fields_set]:
+        if (value := values.pop(name)) != getattr(settings, name):
+            log.warning(
+                f"The loaded weights were trained with {name}={value}, so with "
+                f"{name}={getattr(settings, name)} they do not predict what they did."
+            )
+    for name, value in values.items():
+        if value != getattr(settings, name):
+            log.info("Taking %s=%s from the loaded weights.", name, value)
+    # As if the user had given them, so that the run stores them and a resume has them too.
+    given = {name: getattr(settings, name) for name in settings.model_fields_set}
+    return replace(job, settings=type(settings).model_validate(given | values))
+
+
+def extended(old: Sequence[str], needed: Sequence[str]) -> list[str]:
+    """A vocabulary in which every old token keeps its number."""
+    known = set(old)
+    return [*old, *(token for token in needed if token not in known)]

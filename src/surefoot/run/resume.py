@@ -1,0 +1,295 @@
+"""The one place where a start is decided. It takes values and returns values.
+
+`plan_resume` says whether to start, to resume or to find the run finished, or why none of those is
+possible. No state is loaded and no file is changed until it has answered.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any, Literal
+
+from surefoot.data import PLAN_VERSION, Cursor, StepsIn, Target, recognised
+from surefoot.errors import StorageError, SurefootError
+from surefoot.folder.records import CheckpointRecord, RunInfo
+from surefoot.run.changeable import binding
+from surefoot.run.place import place_in_data, surplus_steps
+from surefoot.run.settings import differences, why_not_same_bits
+
+
+@dataclass(frozen=True)
+class Room:
+    """The disk's free bytes, what a checkpoint takes, and how many more the run will keep."""
+
+    free: int
+    each: int
+    to_come: int
+
+
+@dataclass(frozen=True)
+class Found:
+    """What the folder holds."""
+
+    location: str
+    info: RunInfo | None = None
+    record: CheckpointRecord | None = None
+    """Of the newest sound checkpoint, as are the next three. None in an empty folder."""
+    step: int = 0
+    cursor: Cursor = field(default_factory=Cursor)
+    entries: Mapping[str, Any] = field(default_factory=dict)
+    untrained: bool = True
+    """No step was ever finished here, so new settings lose nothing."""
+    misfits: Sequence[str] = ()
+    """Why the live objects cannot take the saved values."""
+    missing_references: Sequence[str] = ()
+    room: Room | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """How far to train, and on what."""
+
+    target: Target
+    data: dict[str, Any] | None = None
+    """What decides the order of samples. None for a loop that draws its own batches."""
+    steps_in: StepsIn = lambda epoch: None
+    objection: Callable[["Plan", Mapping[str, Any]], str | None] = lambda plan, entries: None
+    """Why the learning-rate schedules cannot follow a plan, given the saved entries."""
+    seek: Callable[[Cursor], str | None] = lambda cursor: None
+    """`Feed.seek`. It may read data, so only the session calls it."""
+    steps_ahead: StepsIn | None = None
+    """Counts the total in place of `steps_in`, for a loop that only shows it."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What this start asks for."""
+
+    info: RunInfo
+    """What run.json would hold if this start began the run."""
+    work: Work | None = None
+    """None while a `Run` has not reached its loop."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    action: Literal["start", "resume", "finished"]
+    info: RunInfo
+    """What run.json is to hold."""
+    work: Work | None
+    step: int = 0
+    cursor: Cursor = field(default_factory=Cursor)
+    total_steps: int | None = None
+    untrained: bool = True
+    finished: bool = False
+    """Whether nothing is left to train. The action is "finished" only if the folder says so too."""
+    extends: bool = False
+    """Whether a finished run is asked to go further."""
+    level: int = 1
+    reasons: Sequence[str] = ()
+    """Why the level is not 1."""
+    replays: bool = False
+    """Whether the steps that were logged after the checkpoint should come out the same again."""
+    warnings: Sequence[str] = ()
+
+    def retunes(self, step: int) -> bool:
+        """Whether the checkpoint of a step gives way to this start's settings."""
+        return self.info.starts_at(step) or (self.untrained and step == 0)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    message: str
+    kind: type[SurefootError] = SurefootError
+
+
+def plan_resume(found: Found, wanted: Wanted) -> Plan | Refusal:
+    info, work = found.info or wanted.info, wanted.work
+    if (info.plan or 0) > PLAN_VERSION:
+        return _newer_plan(found, info)
+
+    changes = [*_changed_settings(info, wanted.info), *found.misfits]
+    if found.record is None or (changes and found.untrained and info.origin is None):
+        plan = Plan("start", wanted.info, work)
+    else:
+        changes += _changed_data(info, work, found.cursor)
+        if changes and not found.untrained:
+            return _other_settings(found, changes)
+        if found.missing_references:
+            return other_base(found.location, found.missing_references)
+        plan = _resume(found, found.record, info, wanted)
+
+    if work is not None:
+        plan = _with_work(plan, work, found)
+        if not plan.finished and (objection := work.objection(plan, found.entries)):
+            return Refusal(objection)
+    if plan.action == "start" or (work is not None and not plan.finished):
+        return _with_room(plan, found)
+    return plan
+
+
+def with_data(info: RunInfo, epoch: int, data: dict[str, Any]) -> RunInfo:
+    """Record the data of an epoch, if it is not that of the epoch before."""
+    if info.data_in(epoch) == data:
+        return info
+    return replace(info, data_by_epoch={**info.data_by_epoch, str(epoch): data})
+
+
+def _changed_settings(old: RunInfo, new: RunInfo) -> list[str]:
+    unsaid, free = _unsaid(old, new), new.options.get("may_change", ())
+    recorded = {key: value for key, value in (old.settings or {}).items() if key not in unsaid}
+    if not recorded:
+        return []
+    return list(differences(binding(recorded, free), binding(new.settings, free)))
+
+
+def _unsaid(old: RunInfo, new: RunInfo) -> dict[str, Any]:
+    """Settings that stay as recorded: the data is compared apart, and first weights may be gone."""
+    keys = {"data", "init_from"} - (new.settings or {}).keys()
+    return {key: value for key, value in (old.settings or {}).items() if key in keys}
+
+
+def _changed_data(info: RunInfo, work: Work | None, cursor: Cursor) -> list[str]:
+    old = info.data_in(cursor.epoch)
+    if work is None or work.data is None or old is None:
+        return []
+    if info.data_by_epoch and cursor.batch == 0 and str(cursor.epoch) not in info.data_by_epoch:
+        return []  # this run changes its data between epochs, and this may be such a change
+    return list(differences(recognised(old, work.data), work.data, "data"))
+
+
+def _resume(found: Found, record: CheckpointRecord, old: RunInfo, wanted: Wanted) -> Plan:
+    new = wanted.info
+    info = replace(
+        old,
+        settings=(new.settings or {}) | _unsaid(old, new),
+        surefoot=new.surefoot,
+        environment=new.environment,
+        extra=new.extra,
+        export=new.export,
+        options=new.options,
+        failures=old.failures + (not (record.finished or old.paused)),
+        paused=False,
+    )
+    saved_by = replace(record.info or RunInfo(), environment=record.environment)
+    reasons = why_not_same_bits(saved_by, new)
+    level = 3 if not new.environment.get("repeatable", True) else 2 if reasons else 1
+    return Plan(
+        "finished" if record.finished else "resume",
+        info,
+        wanted.work,
+        found.step,
+        found.cursor,
+        untrained=found.untrained,
+        finished=record.finished,
+        level=level,
+        reasons=reasons,
+        # The lines after the checkpoint are the last start's, which need not have written it.
+        replays=level == 1 and not why_not_same_bits(old, new),
+    )
+
+
+def _with_work(plan: Plan, work: Work, found: Found) -> Plan:
+    info, cursor, warning = plan.info, plan.cursor, None
+    if work.data is not None:
+        if plan.untrained or "data" not in (info.settings or {}):
+            info = info.with_settings({"data": work.data})
+        if info.origin and info.starts_at(plan.step):
+            cursor, warning = place_in_data(cursor, info.origin, work.data, work.steps_in)
+            info = replace(info, surplus_steps=surplus_steps(plan.step, cursor, work.steps_in))
+        info = with_data(_with_recognised(info, work.data), cursor.epoch, work.data)
+
+    target, was_finished = work.target, plan.action == "finished"
+    total = target.total_steps(work.steps_ahead or work.steps_in, info.surplus_steps)
+    stays_stopped = was_finished and not info.starts_at(plan.step) and _stopped(found, target)
+    finished = stays_stopped or target.reached(plan.step, cursor)
+    extends = was_finished and not finished
+    return replace(
+        plan,
+        action="resume" if extends else plan.action,
+        info=replace(info, target={**vars(target), "total_steps": total}),
+        cursor=cursor,
+        total_steps=total,
+        finished=finished,
+        extends=extends,
+        warnings=[warning] if warning else [],
+    )
+
+
+def _with_recognised(info: RunInfo, data: dict[str, Any]) -> RunInfo:
+    """The same samples under a new fingerprint or id are no change of data between epochs."""
+    if info.data_by_epoch:
+        return info
+    return info.with_settings({"data": recognised(info.data_in(0) or data, data)})
+
+
+def _stopped(found: Found, target: Target) -> bool:
+    """Whether the run ended itself early, and is not now asked to go further than then."""
+    if found.record is None or not found.record.stopped:
+        return False
+    pairs = zip(astuple(target), astuple(Target(**found.record.target)), strict=True)
+    return all(before is None or (now is not None and now <= before) for now, before in pairs)
+
+
+def _with_room(plan: Plan, found: Found) -> Plan | Refusal:
+    """Say now, and not at the first save, that the disk is too small."""
+    room = found.room
+    if room is None or room.free >= room.each * max(room.to_come, 1):
+        return plan
+    sizes = (
+        f"{room.free / 1e6:,.1f} MB free, and a checkpoint takes about {room.each / 1e6:,.1f} MB"
+    )
+    if room.free < room.each:
+        return Refusal(
+            f"There is no room for a checkpoint: the disk of {found.location} has {sizes}. "
+            "Free some space, or choose a folder on another disk.",
+            StorageError,
+        )
+    warning = f"The disk may fill up: it has {sizes}. Free some, or lower keep."
+    return replace(plan, warnings=[*plan.warnings, warning])
+
+
+def _newer_plan(found: Found, info: RunInfo) -> Refusal:
+    return Refusal(
+        f"{found.location} orders its samples by plan {info.plan}, and this surefoot "
+        f"knows plans up to {PLAN_VERSION}. Upgrade surefoot.",
+        StorageError,
+    )
+
+
+def _other_settings(found: Found, changes: list[str]) -> Refusal:
+    listed = [f"  {change}" for change in changes[:12]]
+    if len(changes) > len(listed):
+        listed.append(f"  and {len(changes) - len(listed)} more")
+    if any(change.startswith("data.fingerprint") for change in changes):
+        listed.append('If the rows are the same, name the data set: dataset.surefoot_id = "v1".')
+    if any(change.startswith("data.subset") for change in changes):
+        listed.append("A random split must be the same on each start: set a seed before it.")
+    return Refusal(
+        f"{found.location} holds a run with other settings:\n" + "\n".join(listed) + "\n"
+        "Put them back to resume it. To go on with the new ones, use "
+        f"`surefoot branch {found.location} --step {found.step} --out NEW`. "
+        "To start over, choose a new folder or pass fresh=True (--fresh)."
+    )
+
+
+def cannot_extend(scheduler: str, step: int) -> str:
+    return (
+        f"The run cannot be extended: {scheduler} has brought the learning rate to 0. Use "
+        f"`surefoot branch` to go on from step {step} with another schedule, or pass fresh=True "
+        "to start over."
+    )
+
+
+def cannot_branch(scheduler: str, step: int) -> str:
+    return (
+        f"After step {step}, {scheduler} gives a learning rate of 0 or below. A schedule counts "
+        "from step 0, also in a branch: give it the length of the whole run."
+    )
+
+
+def other_base(location: str, missing: Sequence[str]) -> Refusal:
+    return Refusal(
+        f'{location} was saved with frozen="reference", and {len(missing)} frozen tensors of this '
+        f"model differ from the ones it trained with, such as {missing[0]}. Build the model from "
+        "the same base weights, sharded over the same number of processes if it is sharded."
+    )

@@ -1,0 +1,72 @@
+"""Looking at a run folder, to learn what `plan_resume` needs to know. It changes no state."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from surefoot.checkpoint.manager import Checkpoint, CheckpointManager
+from surefoot.folder.folder import RunFolder
+from surefoot.folder.info import copied_info, readable_info, stored_info
+from surefoot.folder.jobs import may_start_over
+from surefoot.folder.records import RunInfo
+from surefoot.group import Group
+from surefoot.run.options import Options
+from surefoot.run.resume import Found, Room
+
+log = logging.getLogger("surefoot")
+
+
+def survey(
+    folder: RunFolder, checkpoints: CheckpointManager, group: Group, *, keep: int, size: int
+) -> tuple[Found, Checkpoint | None]:
+    """What is there, and the newest sound checkpoint. `size` is that of a new checkpoint."""
+    found, holds_run = group.first(lambda: _look(folder, keep, size))
+    if not holds_run:
+        return found, None
+    checkpoint = checkpoints.newest_sound()
+    # The first checkpoint of a branch or an import is fitted to the live objects as it is loaded.
+    warm = found.info is not None and found.info.starts_at(checkpoint.step)
+    found = replace(
+        found,
+        record=checkpoint.manifest.record,
+        step=checkpoint.step,
+        cursor=checkpoint.cursor,
+        misfits=() if warm else checkpoints.misfits(checkpoint),
+        missing_references=checkpoints.missing_references(checkpoint),
+    )
+    return found, checkpoint
+
+
+def _look(folder: RunFolder, keep: int, size: int) -> tuple[Found, bool]:
+    info = readable_info(folder)
+    if info is None and (info := copied_info(folder)):
+        log.warning("run.json is missing or damaged. Using its copy from a checkpoint.")
+    steps, origin = folder.steps(), info.origin if info else None
+    reached = max([folder.metrics.tail().get("step", 0), *steps])
+    had_damage = any(aside.reason == "damaged" for aside in folder.aside())
+    free = folder.free_bytes()
+    # A branch that lacks its checkpoint is not a new run.
+    holds_run = bool(steps or reached or had_damage or origin)
+    found = Found(
+        folder.location,
+        info if holds_run else None,
+        untrained=not had_damage and reached <= (origin.step if origin else 0),
+        room=None if free is None else Room(free, size, keep + 1 - sum(map(bool, steps))),
+    )
+    return found, holds_run
+
+
+def starts_over(folder: RunFolder, options: Options) -> bool:
+    return options.fresh and may_start_over(folder.location)
+
+
+def resolve_seed(folder: RunFolder, options: Options, group: Group) -> int:
+    """The seed that was asked for, else the recorded one, else torch's."""
+
+    def recorded() -> int:
+        info = (None if starts_over(folder, options) else stored_info(folder)) or RunInfo()
+        settings = info.settings or (info.origin.settings if info.origin else None) or {}
+        return settings.get("seed", torch.initial_seed())
+
+    return group.first(recorded) if options.seed is None else options.seed

@@ -1,0 +1,360 @@
+"""The Trainer's loop and its step, in the order in which things happen."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from time import perf_counter
+from typing import Any
+
+from surefoot.checkpoint.best import Goal
+from surefoot.checkpoint.replicas import Diverged
+from surefoot.checkpoint.saver import NonFinite
+from surefoot.data import Batch, Cursor, Purpose, reseed
+from surefoot.errors import SurefootError
+from surefoot.folder.amendments import TRAINERS_ENTRY
+from surefoot.run.resume import Plan
+from surefoot.run.scoring import ScoreWatch
+from surefoot.run.session import Session
+from surefoot.strategies.values import Context, Gradient, Started, Update
+from surefoot.trainer.average import Average, average_of
+from surefoot.trainer.buffers import BufferBackup
+from surefoot.trainer.early_stopping import EarlyStopping
+from surefoot.trainer.engine import Engine
+from surefoot.trainer.guard import AMENDED, WINDOW, Guard, Rollback, Skip
+from surefoot.trainer.loss import Info
+from surefoot.trainer.metrics import Metrics
+from surefoot.trainer.modes import Switches
+from surefoot.trainer.passes import Pass
+from surefoot.trainer.phases import BuiltPhase, choose
+from surefoot.trainer.rates import RateWatch
+from surefoot.trainer.timeline import Timeline
+from surefoot.trainer.totals import Totals
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The user's code that the loop calls."""
+
+    validate: Callable[[int | None], dict[str, float]] | None
+    """It takes how many batches to look at, or None for all."""
+    after_step: Sequence[Callable[[dict[str, Any]], None]]
+    after_evaluation: Sequence[Callable[[dict[str, Any]], None]]
+    may_peek: bool
+    """Whether one more look at the validation data leaves it as it is."""
+
+
+@dataclass(frozen=True)
+class LoopState:
+    """What the loop itself carries from one step to the next. Checkpoints hold all of it."""
+
+    guard: Guard
+    early_stopping: EarlyStopping
+    metrics: Metrics
+    switches: Switches
+    latest: dict[str, Any]
+    average: Average | None
+
+    @classmethod
+    def of(cls, engine: Engine, goal: Goal | None, repeatable: bool) -> "LoopState":
+        settings = engine.settings
+        return cls(
+            Guard(settings.spike, fp16=settings.precision == "fp16", replays=repeatable),
+            EarlyStopping(goal, settings.patience, engine.phases),
+            engine.new_metrics(),
+            Switches(engine.model),
+            {"phase": engine.phases[0].name},
+            average_of(engine.model, engine.trainables(), settings.ema),
+        )
+
+    def entries(self) -> dict[str, Any]:
+        """Under the names that the format gives them."""
+        return {
+            "_guard": self.guard,
+            TRAINERS_ENTRY: self.early_stopping,
+            "_metrics": self.metrics,
+            "_switches": self.switches,
+            "_latest": self.latest,
+            "_average": self.average,
+        }
+
+
+class Loop:
+    def __init__(
+        self,
+        engine: Engine,
+        session: Session,
+        plan: Plan,
+        started: Started,
+        timeline: Timeline,
+        state: LoopState,
+        hooks: Hooks,
+    ) -> None:
+        self.session, self.average = session, state.average
+        self._engine, self._plan, self._started = engine, plan, started
+        self._timeline, self._state, self._hooks = timeline, state, hooks
+        self._total = timeline.total(plan)
+        self._buffers = BufferBackup(engine.model)
+        self._phase: BuiltPhase | None = None
+        self._rate_watch = RateWatch(plan.info.origin)
+        # Between an evaluation and its save, only a callback can change the weights.
+        exposed = bool(hooks.after_step or hooks.after_evaluation) and state.average is None
+        watched = [p for each in engine.trainables() for p in each.parameters if exposed]
+        self._scores = ScoreWatch(session, watched)
+        self._epoch_ended = False
+
+    def run(self) -> None:
+        session, plan = self.session, self._plan
+        if not plan.finished:
+            self._set_schedules(plan.cursor)
+        session.begin(plan)
+        while not session.finished:
+            try:
+                self._train()
+            except Rollback as rollback:
+                self._roll_back(rollback)
+            except NonFinite as failure:
+                self._roll_back(self._state.guard.spoiled(failure.step, failure.tensor))
+            except Diverged as diverged:  # the folder holds only states that the replicas agreed on
+                self._roll_back(Rollback(diverged.step - 1, str(diverged)))
+
+    def _train(self) -> None:
+        session = self.session
+        self._resume_strategy()
+        draw = 0  # batches so far that made no step, as in a swarm. Each needs its own seeds.
+        while not session.finished:
+            with closing(self._started.feed.epoch(session.cursor)) as batches:
+                began = perf_counter()
+                for batch in batches:
+                    session.log.spend("data", perf_counter() - began)
+                    session.begin_step(batch)
+                    values, update, skip = self.take_step(batch, draw)
+                    session.advance(update.steps)
+                    self._end_step(batch, values, update, skip)
+                    if session.finished:
+                        break
+                    draw = 0 if update.steps else draw + 1
+                    began = perf_counter()
+
+    def take_step(self, batch: Batch, draw: int) -> tuple[dict[str, Any], Update, Skip | None]:
+        """From a batch to an update, or to a skip. Returns the values to log, and which it was."""
+        engine, session, guard = self._engine, self.session, self._state.guard
+        phase, info = self._enter_phase(batch)
+        step, amendments = info.step + 1, session.inbox.amendments
+        rates = self._rate_watch.checked(step, phase.trainable.optimizer, phase.scheduler)
+        lr_scale = amendments.lr_scale(step)
+        values: dict[str, Any] = {"lr": rates[0] * lr_scale} if rates else {}
+        values["epoch"] = batch.epoch
+        self._buffers.take()
+
+        skip = Skip(AMENDED) if amendments.skips(step) else guard.planned_skip(step)
+        if skip is None:
+            scale = guard.loss_scale
+            result, totals = self._gradients(phase, batch, info, draw)
+            if guard.doubts(totals):
+                result, totals = self._redo(phase, batch, info, draw)
+            began = perf_counter()
+            if engine.settings.precision == "fp16":
+                values["loss_scale"] = scale
+            skip = guard.check(step, phase.name, totals, engine.first_bad_gradient)
+
+        if skip is not None:  # the one place where a step is skipped
+            if skip.overflow:  # the forward pass was sound
+                values = totals.means | values
+            else:
+                self._buffers.put_back()
+            return values, engine.strategy.discard(phase.trainable), skip
+
+        factor = result.factor(totals.weight) / scale
+        clipping = totals.clipping(factor, engine.settings.clip_norm)
+        gradient = Gradient(factor, clipping, totals.means, totals.weight, totals.samples)
+        waited = session.checkpoints.finish_copy()
+        phase.rates.scale(lr_scale)
+        update = engine.strategy.update(phase.trainable, gradient)
+        if self.average is not None and update.steps:
+            self.average.update()
+        self._state.metrics.update(result.outputs)
+        session.log.spend("save", waited)
+        session.log.spend("optimizer", perf_counter() - began - waited)
+        return totals.means | values | {"grad_norm": totals.norm * factor}, update, None
+
+    def _gradients(
+        self, phase: BuiltPhase, batch: Batch, info: Info, draw: int
+    ) -> tuple[Pass, Totals]:
+        engine, log = self._engine, self.session.log
+        seed, scale = self._started.seed, self._state.guard.loss_scale
+        result = engine.passes.train(phase, batch, info, seed=seed, scale=scale, draw=draw)
+        log.spend("forward", result.forward_seconds)
+        log.spend("backward", result.backward_seconds)
+        began = perf_counter()
+        totals = engine.totals(phase, result, batch.samples)
+        log.spend("optimizer", perf_counter() - began)
+        return result, totals
+
+    def _redo(self, phase: BuiltPhase, batch: Batch, info: Info, draw: int) -> tuple[Pass, Totals]:
+        """A step is a pure function, so a NaN that does not come again was the machine's fault."""
+        self._buffers.put_back()
+        self._engine.strategy.discard(phase.trainable, rollback=True)
+        self._buffers.take()
+        result, totals = self._gradients(phase, batch, info, draw)
+        if not self._state.guard.doubts(totals):
+            self.session.log.event(info.step + 1, "redo")
+            self.session.warn("Step %d was not finite, and was sound when redone.", info.step + 1)
+        return result, totals
+
+    def _end_step(
+        self, batch: Batch, values: dict[str, Any], update: Update, skip: Skip | None
+    ) -> None:
+        """Evaluate, run the callbacks, log, and save."""
+        session, every = self.session, self._engine.settings.eval_every
+        step, last = session.step, session.target.reached(session.step, session.cursor)
+        if skip is not None and skip.reason:
+            self._record_skip(batch, skip.reason, last)
+        self._epoch_ended = self._epoch_ended or batch.last
+        if not (update.steps or last):  # a swarm is still gathering samples
+            session.end_step(session.agree())
+            return
+        if len(self._engine.phases) > 1:
+            values["phase"] = self._state.latest["phase"]
+        values = {} if update.stale else values | update.values
+        self._step_epoch_schedules()
+        if step == (session.info.origin.step if session.info.origin else 0) + 1:
+            self._check_goal(values)
+
+        before = step - update.steps
+        scheduled = self._epoch_ended if every is None else step // every > before // every
+        self._epoch_ended = False
+        if scheduled or last:
+            self._evaluate(values, scheduled=scheduled)
+        if self._hooks.after_step:
+            reseed(session.seed, step, 0, Purpose.BETWEEN)
+            values["skipped"] = skip is not None and skip.reason is not None
+            for hook in self._hooks.after_step:
+                hook(values)
+            values.pop("skipped", None)  # events.jsonl is where skips are recorded
+        if step <= self._state.guard.watch_until:
+            session.checkpoints.check_finite(step)
+        requests = session.agree()
+        if skip is not None and skip.is_empty:
+            self._state.guard.emptied(step, session.warn, last=last or requests.stop)
+        if requests.stop and not (scheduled or last):
+            self._evaluate(values, scheduled=False)
+        self._scores.end_step(step)
+        session.log.add(values)
+        session.end_step(requests)
+
+    def _evaluate(self, values: dict[str, Any], *, scheduled: bool) -> None:
+        """An evaluation that only the end of the run asks for steers nothing, so that a run that
+        is extended later equals one that went straight through."""
+        session, state, began = self.session, self._state, perf_counter()
+        self._check_nothing_was_unfrozen()
+        train = state.metrics.take(reset=scheduled)
+        values.update({f"train/{key}": value for key, value in train.items()})
+        if self._hooks.validate is None:
+            return
+        results = self._hooks.validate(None)
+        score = state.early_stopping.score(results)
+        session.offer_score(session.step, score)
+        self._scores.scored()
+        if scheduled and state.early_stopping.count(score):
+            session.say("Stopping early at step %d: validation has not improved.", session.step)
+            session.request(stop=True)
+        shown = {f"valid/{key}": value for key, value in results.items()}
+        if session.options.progress:
+            text = "  ".join(f"{key} {value:.4g}" for key, value in shown.items())
+            session.say("step %d  %s", session.step, text)
+        reseed(session.seed, session.step, 1, Purpose.BETWEEN)
+        for hook in self._hooks.after_evaluation:
+            hook(shown)
+        values.update(shown)
+        session.log.spend("evaluation", perf_counter() - began)
+
+    def _check_goal(self, values: dict[str, Any]) -> None:
+        """Find a mistyped `best` after the first step, and not after the first epoch."""
+        validate, stopping = self._hooks.validate, self._state.early_stopping
+        known = ["loss", *(values.keys() - {"lr", "epoch", "grad_norm"})]
+        known += self._engine.settings.metrics
+        if validate is None or not self._hooks.may_peek or stopping.is_among(known):
+            return
+        if not stopping.is_among(validate(1)):  # one batch may lack a stat that others have
+            stopping.score(validate(None))
+
+    # Phases
+
+    @property
+    def info(self) -> Info:
+        """Where the run is, for an evaluation."""
+        step, cursor = self.session.step, self.session.cursor
+        info = self._timeline.info(step, cursor.epoch, cursor.batch, self._total)
+        return replace(info, phase=self._state.latest["phase"], training=False)
+
+    def _enter_phase(self, batch: Batch) -> tuple[BuiltPhase, Info]:
+        engine = self._engine
+        info = self._timeline.info(self.session.step, batch.epoch, batch.number, self._total)
+        phase = choose(engine.phases, info)
+        if phase is not self._phase:
+            self._phase, self._state.latest["phase"] = phase, phase.name
+            trained = set(phase.trainable.parameters)
+            for parameter in engine.model.parameters():
+                parameter.requires_grad_(parameter in trained)
+            held = phase.given.eval_mode and phase.given.eval_mode(engine.model)
+            engine.modes.train(held)
+            self._state.switches.enter(phase.name)
+        return phase, info if info.phase == phase.name else replace(info, phase=phase.name)
+
+    def _step_epoch_schedules(self) -> None:
+        """At the end of an epoch, those of the phases that took part in it."""
+        assert self._phase is not None
+        latest = self._state.latest
+        if self._phase.epoch_schedule is not None:
+            latest["in epoch"] = sorted({self._phase.name, *latest.get("in epoch", ())})
+        took_part = latest.pop("in epoch", ()) if self._epoch_ended else ()
+        for phase in self._engine.phases if took_part else ():
+            if phase.name in took_part and phase.epoch_schedule is not None:
+                phase.epoch_schedule.step()
+
+    def _check_nothing_was_unfrozen(self) -> None:
+        trained = set(self._phase.trainable.parameters if self._phase else ())
+        for name, parameter in self._engine.model.named_parameters():
+            if parameter.requires_grad and parameter not in trained:
+                raise SurefootError(
+                    f"{name} was unfrozen during the run, and no optimizer holds it. "
+                    "To train other parameters from some step on, give the Trainer phases."
+                )
+
+    # Skips, rollbacks and restores
+
+    def _record_skip(self, batch: Batch, reason: str, last: bool) -> None:
+        session, guard, step = self.session, self._state.guard, self.session.step
+        session.checkpoints.check_finite(step)
+        session.log.event(step, "skip", reason=reason, samples=batch.indices)
+        if reason not in (WINDOW, AMENDED):
+            session.warn("Skipped step %d: %s.", step, reason)
+        guard.skipped(step, batch, reason, last=last)
+        if reason not in (WINDOW, AMENDED) and guard.planned_skip(step):
+            session.request(save_now=True)  # finding this step took two replays
+
+    def _roll_back(self, rollback: Rollback) -> None:
+        assert self._phase is not None
+        self._engine.strategy.discard(self._phase.trainable, rollback=True)
+        self.session.roll_back(rollback.at_most, rollback.reason)
+        self._set_schedules(self.session.cursor)
+        self._phase = None
+
+    def _set_schedules(self, cursor: Cursor) -> None:
+        plan, step = self._plan, self.session.step
+        for warning in self._timeline.set_schedules(plan, step, cursor, afresh=plan.retunes(step)):
+            self.session.warn("%s", warning)
+
+    def _resume_strategy(self) -> None:
+        session = self.session
+
+        def is_stopping() -> bool:
+            session.keep_alive()
+            return bool(session.exit_status())
+
+        unbounded = session.checkpoints.unbounded
+        context = Context(session.step, session.info, unbounded, is_stopping, session.log.event)
+        if steps := self._engine.strategy.resume(context):  # a swarm has given a later state
+            session.advance(steps)
+            session.request(save_now=True)
+            session.end_step(session.agree())

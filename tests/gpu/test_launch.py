@@ -1,0 +1,44 @@
+"""Several processes and their GPUs: too few of them, and the memory tier."""
+
+import os
+
+import pytest
+import torch
+from support.distributed import on_ranks
+from support.distributed_scenarios import assert_same_state, train
+from support.gpus import needs
+from support.processes import Child
+from support.supervised import resumes
+from support.training import At, Crash
+
+import surefoot
+from surefoot import supervision
+from surefoot.run.recovery import CopySchedule
+
+pytestmark = needs(1)
+
+
+def test_more_processes_than_gpus_are_refused(tmp_path):
+    def work(rank):
+        os.environ["LOCAL_RANK"] = str(rank * torch.cuda.device_count())
+        with pytest.raises(surefoot.SurefootError, match=r"would share GPU 0.*--nproc"):
+            train(tmp_path / "run", "dropout", "ddp", device="auto")
+
+    on_ranks(2, tmp_path, work)
+
+
+def test_state_on_a_gpu_comes_back_from_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(CopySchedule, "is_due", lambda *_: True)
+    options = {"device": "auto", "deterministic": True, "steps": 6, "save_every": 100}
+
+    def work():
+        train(tmp_path / "straight", "dropout", "single", **options)
+        memory = [os.memfd_create("copy") for _ in range(2)]
+        supervision.attach(supervision.Supervisor("job", 0, 1, 0.0, {}, memory, 1, lambda _: None))
+        with pytest.raises(Crash):
+            train(tmp_path / "run", "dropout", "single", callbacks=[At(4)], **options)
+        train(tmp_path / "run", "dropout", "single", **options)
+        assert_same_state(tmp_path / "run", tmp_path / "straight", within=0)
+
+    assert Child(work).wait() == 0
+    assert resumes(tmp_path / "run") == [(3, 0)]

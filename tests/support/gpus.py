@@ -1,0 +1,47 @@
+"""For tests/gpu, on real GPUs or simulated ones."""
+
+import contextlib
+import os
+import warnings
+
+import pytest
+import torch
+
+SIMULATED = os.environ.get("SUREFOOT_TEST_GPU") == "pretend"
+
+
+def needs(gpus):
+    return pytest.mark.skipif(
+        torch.cuda.device_count() < gpus,
+        reason=f"needs {gpus} GPU(s), and SUREFOOT_TEST_GPU=real or pretend",
+    )
+
+
+def keep_busy(device):
+    """Queue work, so that whatever reads a later result without waiting reads it too early."""
+    with torch.cuda.device(device):
+        torch.cuda._sleep(50_000_000)
+
+
+@contextlib.contextmanager
+def host_waits():
+    """A list that grows whenever the host waits for a stream or a device."""
+    with warnings.catch_warnings(record=True) as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+        try:
+            yield caught
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+
+class WaitsByStep:
+    """A callback that notes where the host waited since the step before."""
+
+    def __init__(self, waits):
+        self._waits, self.steps = waits, {}
+
+    def after_step(self, trainer, values):
+        self.steps[trainer.step] = [f"{wait.filename}:{wait.lineno}" for wait in self._waits]
+        self._waits.clear()
