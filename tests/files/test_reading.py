@@ -100,7 +100,24 @@ def test_an_eval_file_is_read_or_warned_of(tmp_path, caplog, others):
     splits = files.read_splits(tmp_path, COLUMNS, seed=0)
     read = any(text.startswith("eval") for text in texts([*splits.valid, *splits.test]))
     assert read == (len(others) == 1)
-    assert ("eval.csv is not read" in caplog.text) != read
+    assert caplog.text.count("not read: 'eval.csv'") == (not read)
+
+
+@pytest.mark.parametrize("spare", ["eval.txt", "eval.jsonl"])
+def test_unread_texts_are_named_in_one_warning(tmp_path, caplog, spare):
+    for name in ("train.txt", "valid.txt", "test.txt", "more.txt", spare):
+        write(tmp_path / name, "some text\n")
+    files.read_corpus(tmp_path)
+    (warning,) = caplog.messages
+    assert spare in warning and "more.txt" in warning
+
+
+def test_a_folder_beside_the_eval_file_that_is_read_is_not_warned_of(tmp_path, caplog):
+    for name in ("train", "eval"):
+        write(tmp_path / f"{name}.csv", table(3, name))
+        (tmp_path / name).mkdir()
+    assert len(files.read_splits(tmp_path, COLUMNS, seed=0).valid) == 3
+    assert "not read" not in caplog.text
 
 
 def test_an_eval_file_that_is_read_as_training_text_is_not_warned_of(tmp_path, caplog):

@@ -82,6 +82,19 @@ def test_kaldi_splits(folder, scp, transcripts):
     assert len(corpus.train) == 3
 
 
+@pytest.mark.parametrize("kaldi", [True, False])
+def test_an_eval_list_beside_dev_and_test_is_warned_of_once(folder, caplog, kaldi):
+    (data := folder / "data").mkdir()
+    for i, split in enumerate(("train", "dev", "test", "eval")):
+        if kaldi:
+            (data / f"{split}_wav.scp").write_text(f"k {folder}/my wav/{i}.wav")
+            (data / f"{split}_text.txt").write_text("k word")
+        else:
+            write_list(data / f"{split}.jsonl", [(f"../my wav/{i}.wav", "word")])
+    assert len(utterances(data)) == 3
+    assert caplog.text.count("not read: 'eval") == 1
+
+
 def test_kaldi_segments_cut_a_recording(tmp_path):
     wave = np.arange(8000) / 32768
     soundfile.write(tmp_path / "long.flac", wave, 8000)

@@ -6,11 +6,18 @@ from pathlib import Path
 
 from surefoot.errors import SurefootError
 from surefoot.recipes.files import limits
-from surefoot.recipes.files.columns import Column, listed
+from surefoot.recipes.files.columns import Column
 from surefoot.recipes.files.decode import read_text
-from surefoot.recipes.files.folders import FORMATS, entries, split_paths, splits_digest, suffix
+from surefoot.recipes.files.folders import (
+    FORMATS,
+    entries,
+    split_paths,
+    splits_digest,
+    suffix,
+    warn_of_unread,
+)
 from surefoot.recipes.files.read import read_marked, read_rows
-from surefoot.recipes.files.rows import Row, log
+from surefoot.recipes.files.rows import Row
 from surefoot.recipes.files.splits import usable
 
 _PLAIN = {".txt", ".text", ".raw", ".tokens"}
@@ -47,9 +54,7 @@ def read_corpus(
         files = {"train": _files(path)}
     else:
         files = {split: [f for p in paths for f in _files(p)] for split, paths in found.items()}
-        used = {entry for paths in found.values() for entry in paths}
-        if rest := [entry.name for entry in entries(path, {".txt"}) if entry not in used]:
-            log.warning("%s has a train split, so these are not read: %s.", path, listed(rest))
+        warn_of_unread(path, found, _PROSE | _RECORDS, entries(path, {".txt"}))
     if all(suffix(file) in _RECORDS for paths in files.values() for file in paths):
         for paths in files.values():
             limits.check_bytes(path, sum(file.stat().st_size for file in paths if file.exists()))

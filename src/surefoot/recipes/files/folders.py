@@ -62,14 +62,25 @@ def split_paths(folder: str | Path, suffixes: Collection[str] = FORMATS) -> dict
             found.setdefault(split, []).append(path)
     if evals := found.pop("eval", None):
         # Beside a validation set, "eval" is the test set, as in speech corpora.
-        split = "test" if "valid" in found else "valid"
-        if split not in found:
-            found[split] = evals
-        elif "train" in found:  # without it, a reader of text takes every file for training
-            log.warning("%s is not read: the folder has both valid and test data.", evals[0])
+        found.setdefault("test" if "valid" in found else "valid", evals)
     for split, paths in found.items():
         found[split] = one_set([path for path in paths if path.is_file()] or paths, split)
     return {split: found[split] for split in ("train", "valid", "test") if split in found}
+
+
+def warn_of_unread(
+    folder: Path,
+    splits: dict[str, list[Path]],
+    suffixes: Collection[str],
+    others: Iterable[Path] = (),
+) -> None:
+    """Name what `splits` leave out: `eval` beside `valid` and `test`, and any of `others`."""
+    used = {path for paths in splits.values() for path in paths}
+    evals = {path for path in entries(folder, suffixes) if _split_named(path) == "eval"}
+    # Beside an eval.csv that is read, a folder eval/ holds what its rows refer to.
+    spare = evals if used.isdisjoint(evals) else set()
+    if names := [path.name for path in sorted(spare.union(others) - used)]:
+        log.warning("%s has a train split, so these are not read: %s.", folder, listed(names))
 
 
 def _split_named(path: Path) -> str | None:
@@ -105,6 +116,7 @@ def data_files(path: Path) -> dict[str, list[Path]]:
         raise SurefootError(
             f"{path} holds {names} but no train file. Add one, or give a single file to be split."
         )
+    warn_of_unread(path, found, FORMATS)
     return {split: [f for p in paths for f in _files(p, split)] for split, paths in found.items()}
 
 

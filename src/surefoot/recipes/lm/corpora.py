@@ -9,9 +9,7 @@ from torch.utils.data import ConcatDataset, Subset
 import surefoot
 from surefoot.errors import nearest
 from surefoot.recipes import files
-from surefoot.recipes.files.columns import listed
-from surefoot.recipes.files.folders import SPLIT_WORDS, entries
-from surefoot.recipes.files.rows import log
+from surefoot.recipes.files.folders import SPLIT_WORDS, entries, warn_of_unread
 from surefoot.recipes.lm.data import Data, Objective, Sample
 from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.lm.tokens import Tokenizer
@@ -62,8 +60,8 @@ def _splits(path: Path, mix: Mapping[str, float] | None) -> Corpora:
     rest = {name: folder for name, folder in everything.items() if folder not in taken}
     if "train" not in found:
         return {"train": rest, **found}
-    if rest and found["train"]:
-        log.warning("%s has a train split, so these are not read: %s.", path, listed(list(rest)))
+    if found["train"]:
+        warn_of_unread(path, splits, (), rest.values())
     return found
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
+from surefoot.recipes.files.folders import warn_of_unread
 
 
 def find(path: Path) -> dict[str, list[Path]]:
@@ -20,6 +21,7 @@ def find(path: Path) -> dict[str, list[Path]]:
         raise SurefootError(
             f"{path} holds neither wav.scp nor train/wav.scp. Give the folder that does."
         )
+    warn_of_unread(path, found, {".scp"})
     return {
         split: [each / "wav.scp" if each.is_dir() else each for each in paths]
         for split, paths in found.items()
