@@ -36,7 +36,7 @@ def measure(setup: Setup) -> list[Figure]:
     downloaded, requests = [], []
     with seaweed.serving(setup.new_folder()):
         fs = s3fs.S3FileSystem(use_listings_cache=False)
-        for number in range(setup.size(3, 1)):
+        for number in range(setup.size(9, 1)):
             url, local = f"s3://{seaweed.BUCKET}/{number}", setup.new_folder()
             seconds["save"].append(_save(f"{url}/run", model))
             files = fs.ls(f"{url}/run/checkpoints/step-00000001")
@@ -60,6 +60,7 @@ def measure(setup: Setup) -> list[Figure]:
         milliseconds("s3fs put", seconds["put"]),
         ratio("save, to its commit", seconds["save"], seconds["put"]),
         milliseconds("s3fs get", seconds["get"]),
+        milliseconds("resume", seconds["resume"]),
         ratio("resume, from opening to the first step", seconds["resume"], seconds["get"]),
         Figure("downloaded by a resume, against the checkpoint", downloaded, "x"),
         Figure("requests of a resume", requests, ""),

@@ -93,6 +93,27 @@ def test_a_machine_downloads_a_checkpoint_once(tmp_path, spool, downloaded, proc
     assert survivor.outcome(tmp_path / "run")[1] == survivor.outcome(tmp_path / "straight")[1]
 
 
+def test_a_start_asks_for_nothing_that_its_first_listings_answer(url, monkeypatch):
+    start(url, [1, 2]).release()
+    monkeypatch.setattr(lease, "RENEWALS", 0.1)  # a renewal is a write
+    (folder := RunFolder(url)).claim()
+    with monkeypatch.context() as patch:
+        for request in ("ls", "info", "cat_file"):
+            patch.setattr(MemoryFileSystem, request, lambda *_, **__: pytest.fail("it asked"))
+        assert (folder.steps(), folder.aside(), folder.read_json("late.json")) == ([1, 2], [], None)
+    folder.release()
+
+
+@pytest.mark.parametrize("then", [lambda folder: save(folder, 2), RunFolder.release])
+def test_what_others_write_is_seen_from_the_first_write_on(url, then):
+    start(url, [1]).release()
+    (folder := RunFolder(url)).claim()
+    RunFolder(url).write_json("late.json", {"n": 1})
+    then(folder)
+    assert "late.json" in folder.store.names() and folder.read_json("late.json")["n"] == 1
+    folder.release()
+
+
 def test_a_files_parts_are_downloaded_together(url, monkeypatch):
     folder, data = start(url), payload(1, 3500)
     save(folder, 1, data)

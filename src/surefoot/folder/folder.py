@@ -64,6 +64,7 @@ class RunFolder:
                 ownership.require_vacant(self.store, names)
             try:
                 self._lock.acquire()
+                self.store.remember_listings()  # a start looks often before it changes anything
                 ownership.finish_moving(self.store)
                 self.store.sweep()
                 if fresh:

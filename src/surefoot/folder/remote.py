@@ -30,6 +30,7 @@ from surefoot.folder.spool import Spool
 from surefoot.folder.store import MISSING, Content, Source, Store
 
 T = TypeVar("T")
+Listing = dict[str, dict[str, Any]]
 
 _MAX_PARTS = 9000  # most stores take 10,000
 
@@ -42,6 +43,7 @@ class RemoteStore(Store):
         self._per_thread = threading.local()
         self._spool: Spool | None = None
         self._write_guard: Callable[[], None] | None = None
+        self._listings: dict[str, Listing] | None = None
 
     @property
     def _fs(self) -> Any:
@@ -85,7 +87,9 @@ class RemoteStore(Store):
             # A store that has never answered is more likely mistyped than down.
             return self.hurried or not (self._answered or writing)
 
-        guard = self._write_guard if writing else None
+        guard = None
+        if writing:
+            guard, self._listings = self._write_guard, None
         try:
             result = transfer.retry(action, self.root, briefly=briefly, before_each=guard)
         except MISSING:
@@ -96,7 +100,16 @@ class RemoteStore(Store):
 
     # Reading
 
+    def remember_listings(self) -> None:
+        self._listings = {}
+
+    def _require_listed(self, name: str) -> None:
+        """Spare the request for what the remembered top of the folder shows to be absent."""
+        if name and self._listings is not None and name.partition("/")[0] not in self._list(""):
+            raise FileNotFoundError(self.path(name))
+
     def open(self, name: str) -> Source:
+        self._require_listed(name)
         key = self._key(name)
         found = self._try(lambda: self._fs.info(key))
         if found["type"] != "file":
@@ -131,9 +144,17 @@ class RemoteStore(Store):
             self._spool.close()
             self._spool = None
 
-    def _list(self, folder: str) -> dict[str, dict[str, Any]]:
+    def _list(self, folder: str) -> Listing:
+        if (known := self._listings) is None:
+            return self._list_anew(folder)
+        if folder not in known:
+            known[folder] = self._list_anew(folder)
+        return known[folder]
+
+    def _list_anew(self, folder: str) -> Listing:
         key = self._key(folder).rstrip("/")
         try:
+            self._require_listed(folder)
             entries = self._try(lambda: self._fs.ls(key, detail=True))
         except MISSING:
             return {}

@@ -42,6 +42,7 @@ class S3Store(RemoteStore):
             answer = self._call("get_object", name)
             return sync(self._fs.loop, content, answer), answer.get("ETag")
 
+        self._require_listed(name)
         return self._try(get)
 
     def _fetch(self, key: str, start: int, stop: int) -> bytes:

@@ -93,6 +93,9 @@ class Store(ABC):
     def guard_writes(self, check: Callable[[], None] | None) -> None:  # noqa: B027
         """Have a store that retries call `check` before each try of a write or a deletion."""
 
+    def remember_listings(self) -> None:  # noqa: B027
+        """Let a remote store list each folder once, until its next write. For the lock's holder."""
+
     def repair(self, step: int, file: str, content: Content, size: int) -> None:
         """Replace a file of a committed step, and of every step that shares its storage."""
         self.replace(f"{step_path(step)}/{file}", content, size)
