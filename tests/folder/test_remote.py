@@ -1,6 +1,7 @@
 """What a remote store is sent and asked for, on fsspec's store in memory and on `local://`."""
 
 import gc
+import itertools
 import os
 import random
 import tempfile
@@ -23,6 +24,7 @@ from support.processes import Child, die, wait_until
 from surefoot.errors import Damage, StorageError, SurefootError
 from surefoot.folder import disk, lease, segments, transfer
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.layout import LEASE
 from surefoot.folder.status import status
 
 
@@ -111,6 +113,40 @@ def test_what_others_write_is_seen_from_the_first_write_on(url, then):
     RunFolder(url).write_json("late.json", {"n": 1})
     then(folder)
     assert "late.json" in folder.store.names() and folder.read_json("late.json")["n"] == 1
+    folder.release()
+
+
+@pytest.mark.parametrize("failing", range(8))
+def test_a_name_that_vanishes_during_a_listing_hides_no_other(tmp_path, monkeypatch, failing):
+    url = f"local://{tmp_path}/run"
+    survivor.loop(url, steps=4)
+    usual, calls = LocalFileSystem.ls, itertools.count()
+
+    def ls(self, path, **options):
+        if next(calls) == failing:  # as on SMB, which lists the names and then looks at each
+            raise FileNotFoundError(f"{path}/a request that was withdrawn")
+        return usual(self, path, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "ls", ls)
+    assert survivor.loop(url) == 4 and next(calls) > failing
+    survivor.loop(tmp_path / "straight")
+    assert survivor.outcome(url) == survivor.outcome(tmp_path / "straight")
+
+
+def test_a_listing_that_lacks_the_jobs_own_lease_is_not_remembered(url, monkeypatch):
+    start(url, [1]).release()
+    usual, hidden = MemoryFileSystem.ls, []
+
+    def ls(self, path, **options):
+        entries = usual(self, path, **options)
+        if not hidden and any(each["name"].endswith(LEASE) for each in entries):
+            hidden.extend(entries)
+            return []
+        return entries
+
+    monkeypatch.setattr(MemoryFileSystem, "ls", ls)
+    (folder := RunFolder(url)).claim()
+    assert hidden and folder.steps() == [1] and folder.read_info()
     folder.release()
 
 

@@ -20,6 +20,7 @@ from surefoot.folder import transfer
 from surefoot.folder.document import Invalid, checksum
 from surefoot.folder.layout import (
     CHECKPOINTS,
+    LEASE,
     MANIFEST,
     TEMPORARY,
     parse_step,
@@ -101,7 +102,9 @@ class RemoteStore(Store):
     # Reading
 
     def remember_listings(self) -> None:
-        self._listings = {}
+        top = self._list_anew("")
+        # One that lacks this job's own lease may lack anything, and the run would pass for new.
+        self._listings = {"": top} if LEASE in top else None
 
     def _require_listed(self, name: str) -> None:
         """Spare the request for what the remembered top of the folder shows to be absent."""
@@ -155,12 +158,21 @@ class RemoteStore(Store):
         key = self._key(folder).rstrip("/")
         try:
             self._require_listed(folder)
-            entries = self._try(lambda: self._fs.ls(key, detail=True))
+            entries = self._try(lambda: self._entries(key))
         except MISSING:
             return {}
         # A listing may hold the folder itself, and some servers drop a doubled slash from names.
         inside = (entry for entry in entries if _components(entry["name"]) != _components(key))
         return {_components(entry["name"])[-1]: entry for entry in inside}
+
+    def _entries(self, key: str) -> list[dict[str, Any]]:
+        try:
+            return self._fs.ls(key, detail=True)
+        except FileNotFoundError as error:
+            # SMB lists the names, and then looks at each. That does not mean an absent folder.
+            if self._renames and self._fs.isdir(key):
+                raise OSError(errno.EAGAIN, "a file was deleted during a listing") from error
+            raise
 
     def names(self, folder: str = "") -> list[str]:
         return sorted(self._list(folder))
