@@ -102,3 +102,15 @@ def test_a_renewal_that_arrives_late_spares_the_next_holders_lease(url):
             mine.check()
 
     assert Child(job).wait() == os.EX_OK
+
+
+def test_deleted_checkpoints_are_no_steps_though_the_server_has_directories(url, tmp_path):
+    def job():
+        survivor.loop(url, keep=1)
+        assert open_store(url).steps() == [survivor.STEPS]
+        assert survivor.loop(url, keep=1, fresh=True) == 0
+        survivor.loop(tmp_path, keep=1)
+        assert survivor.outcome(url) == survivor.outcome(tmp_path)
+        assert survivor.outcome(f"{url}/previous/run-1") == survivor.outcome(tmp_path)
+
+    assert Child(job).wait() == 0

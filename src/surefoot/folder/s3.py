@@ -3,13 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from surefoot.errors import need
 from surefoot.folder import transfer
 from surefoot.folder.layout import CHECKPOINTS
 from surefoot.folder.remote import RemoteStore
-from surefoot.folder.store import Content, require_modest
+from surefoot.folder.store import MISSING, Content, require_modest
 
 _MAX_PARTS = 9000  # S3 takes 10,000
 _CONDITION_FAILED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
@@ -104,7 +105,11 @@ class S3Store(RemoteStore):
         write()  # S3 has no folders, and making one would create a mistyped bucket
 
     def _delete_folder(self, name: str) -> None:
-        """S3 has none."""
+        """AWS has none. SeaweedFS goes on listing an empty one, which would pass for a step."""
+        bucket, _, key = self._key(name).partition("/")
+        delete = partial(self._fs.call_s3, "delete_object", Bucket=bucket, Key=f"{key}/")
+        with contextlib.suppress(*MISSING):
+            self._try(delete, writing=True)
 
     def sweep(self) -> None:
         """S3 also keeps, and bills for, the parts of an upload whose job was killed."""
