@@ -24,12 +24,21 @@ def capture(found: Modules) -> dict[str, Any]:
         # Some wrappers keep a count in a plain attribute, as MinMaxMetric does.
         public = {key: value for key, value in vars(metric).items() if not key.startswith("_")}
         values: dict[str, Any] = {k: v for k, v in public.items() if isinstance(v, Tensor)}
-        for key, value in metric.metric_state.items():
-            joins = getattr(metric._reductions[key], "__name__", None) == "dim_zero_cat"
-            # One tensor, not one for each step of the epoch.
-            values[key] = [torch.cat(value)] if joins and _joinable(value) else value
-        state[name] = {"count": metric._update_count, "values": values}
+        state[name] = {"count": metric._update_count, "values": values | values_of(metric)}
     return state
+
+
+def values_of(metric: Any) -> dict[str, Any]:
+    """Its states. A list that it will join is one tensor, not one for each step of the epoch."""
+    values = dict(metric.metric_state)
+    for key, value in values.items():
+        if reduction(metric, key) == "dim_zero_cat" and _joinable(value):
+            values[key] = [torch.cat(value)]
+    return values
+
+
+def reduction(metric: Any, key: str) -> str | None:
+    return getattr(metric._reductions[key], "__name__", None)
 
 
 def restore(found: Modules, saved: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from surefoot.checkpoint.metric_states import reduction, values_of
 from surefoot.checkpoint.state import Entry
 from surefoot.checkpoint.tree import materialise
 from surefoot.data import to_device
@@ -119,14 +120,10 @@ def _parts(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _states(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    states = {}
-    for name, part in _parts(metrics).items():
-        states[name] = {"count": part._update_count, "values": dict(part.metric_state)}
-        for key, value in part.metric_state.items():
-            if _reduction(part, key) == "dim_zero_cat" and _joinable(value):
-                # One tensor, not one for each step of the epoch.
-                states[name]["values"][key] = [torch.cat(value)]
-    return states
+    return {
+        name: {"count": part._update_count, "values": values_of(part)}
+        for name, part in _parts(metrics).items()
+    }
 
 
 def _can_merge(metric: Any) -> bool:
@@ -134,22 +131,10 @@ def _can_merge(metric: Any) -> bool:
     if metric.full_state_update or len(_parts({"": metric})) > 1:
         return False
     return all(
-        _reduction(metric, key) == "dim_zero_cat"
+        reduction(metric, key) == "dim_zero_cat"
         if isinstance(start, list)
-        else _reduction(metric, key) == "dim_zero_sum" and not start.any()
+        else reduction(metric, key) == "dim_zero_sum" and not start.any()
         for key, start in metric._defaults.items()
-    )
-
-
-def _reduction(part: Any, key: str) -> str | None:
-    return getattr(part._reductions[key], "__name__", None)
-
-
-def _joinable(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and all(isinstance(each, torch.Tensor) and each.ndim for each in value)
-        and len({(each.shape[1:], each.dtype) for each in value}) == 1
     )
 
 
