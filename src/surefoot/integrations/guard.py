@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from surefoot import _torch
+from surefoot.strategies.base import total_norm
 from surefoot.trainer.buffers import BufferBackup
 
 
@@ -51,9 +51,8 @@ class GradientGuard:
     def _check(self, optimizer: Optimizer) -> None:
         held = [p for group in optimizer.param_groups for p in group["params"]]
         grads = [p.grad for p in held if p.grad is not None]
-        dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         # This waits for a GPU, as the answer decides what is launched next.
-        if torch.nn.utils.get_total_norm(dense).isfinite():
+        if total_norm(grads, 2.0).isfinite():
             self.updated = True
             return
         self.dropped = True

@@ -8,6 +8,7 @@ from operator import attrgetter
 from typing import Any
 
 from surefoot.errors import SurefootError
+from surefoot.integrations.keywords import TakesKeywords
 
 
 class Hooks(ExitStack):
@@ -61,7 +62,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         vars(owner).update(own)
 
 
-def subclass(mixin: type[Any], parent: type[Any], base: type[Any]) -> type[Any]:
+def subclass(mixin: type[TakesKeywords], parent: type[Any], base: type[Any]) -> type[Any]:
     """`parent` with `mixin` on top. `parent` must derive from the framework's trainer, `base`."""
     if not (isinstance(parent, type) and issubclass(parent, base)):
         raise SurefootError(
@@ -76,7 +77,7 @@ def subclass(mixin: type[Any], parent: type[Any], base: type[Any]) -> type[Any]:
 
     # Command-line builders, and Lightning's PL_TRAINER_* variables, go by the signature.
     inherited = inspect.signature(parent.__init__)
-    ours = inspect.signature(mixin.__init__).parameters.values()
+    ours = inspect.signature(TakesKeywords.__init__).parameters.values()
     added = [each for each in ours if each.kind is each.KEYWORD_ONLY]
     parameters = sorted([*inherited.parameters.values(), *added], key=lambda each: each.kind)
     init.__signature__ = inherited.replace(parameters=parameters)  # type: ignore[attr-defined]

@@ -1,7 +1,8 @@
 """The keywords that an integration adds to its framework's trainer."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from surefoot.folder.folder import RunFolder
 from surefoot.run.options import Options, parse_options
@@ -45,3 +46,25 @@ class Keywords:
             progress=False,
             deterministic=False,
         )
+
+
+class TakesKeywords:
+    """Goes before a framework's trainer, which gets all the other arguments."""
+
+    def __init__(
+        self,
+        *args: Any,
+        folder: str | os.PathLike[str] | None = None,
+        save_every: int | str | None = None,
+        keep: int = 3,
+        fresh: bool = False,
+        strict: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self._surefoot = Keywords(folder, save_every, keep, fresh, strict)
+        super().__init__(*args, **kwargs)
+
+    def _use_keywords(self) -> Keywords:
+        """For one training. Only the first starts afresh."""
+        keywords, self._surefoot = self._surefoot, replace(self._surefoot, fresh=False)
+        return keywords

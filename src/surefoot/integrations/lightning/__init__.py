@@ -1,32 +1,20 @@
 """`lightning.Trainer`, with the same bits after any kill."""
 
-import os
-from dataclasses import replace
 from typing import Any
 
 from surefoot.errors import need
 from surefoot.integrations.hooks import Hooks, subclass
-from surefoot.integrations.keywords import Keywords
+from surefoot.integrations.keywords import TakesKeywords
 from surefoot.integrations.lightning.fit import Fit, is_trial, versions
 from surefoot.integrations.lightning.package import package_of
 
 __all__ = ["Trainer", "resumable"]
 
 
-class _Resumable:
+class _Resumable(TakesKeywords):
     """Takes its parent's arguments. `fit()` resumes the run in `folder`, if there is one."""
 
-    def __init__(
-        self,
-        *args: Any,
-        folder: str | os.PathLike[str] | None = None,
-        save_every: int | str | None = None,
-        keep: int = 3,
-        fresh: bool = False,
-        strict: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        self._surefoot = Keywords(folder, save_every, keep, fresh, strict)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         Hooks(*versions(package_of(type(self)))).require(super(), "_fit_impl")
 
@@ -35,8 +23,7 @@ class _Resumable:
         fit = super()._fit_impl  # type: ignore[misc]
         if is_trial(self):
             return fit(*args, **kwargs)
-        keywords, self._surefoot = self._surefoot, replace(self._surefoot, fresh=False)
-        return Fit(self, keywords).run(lambda: fit(*args, **kwargs))
+        return Fit(self, self._use_keywords()).run(lambda: fit(*args, **kwargs))
 
 
 def resumable(cls: type[Any]) -> type[Any]:

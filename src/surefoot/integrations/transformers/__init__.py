@@ -1,13 +1,11 @@
 """`transformers.Trainer`, with the same bits after any kill."""
 
-import os
 import warnings
-from dataclasses import replace
 from typing import Any
 
 from surefoot.errors import need
 from surefoot.integrations.hooks import subclass
-from surefoot.integrations.keywords import Keywords
+from surefoot.integrations.keywords import TakesKeywords
 from surefoot.integrations.transformers.train import Training
 
 __all__ = ["Trainer", "resumable"]
@@ -16,29 +14,15 @@ need("accelerate", "transformers")
 _Base = need("transformers", "transformers").Trainer
 
 
-class _Resumable:
+class _Resumable(TakesKeywords):
     """Takes its parent's arguments. `train()` resumes the run in `folder`, if there is one."""
-
-    def __init__(
-        self,
-        *args: Any,
-        folder: str | os.PathLike[str] | None = None,
-        save_every: int | str | None = None,
-        keep: int = 3,
-        fresh: bool = False,
-        strict: bool = False,
-        **kwargs: Any,
-    ) -> None:
-        self._surefoot = Keywords(folder, save_every, keep, fresh, strict)
-        super().__init__(*args, **kwargs)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         train = super().train  # type: ignore[misc]
         if self.hp_search_backend is not None:  # type: ignore[attr-defined]
             warnings.warn("surefoot does not save or resume the trials of a search.", stacklevel=2)
             return train(resume_from_checkpoint, *args, **kwargs)
-        keywords, self._surefoot = self._surefoot, replace(self._surefoot, fresh=False)
-        training = Training(self, keywords)
+        training = Training(self, self._use_keywords())
         return training.run(lambda own: train(own, *args, **kwargs), resume_from_checkpoint)
 
 
