@@ -13,6 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from surefoot.cli import output, rerun, steering
+from surefoot.folder.logs import without_non_finite
 
 _MOST_SHOWN = 5
 _MOST_SAMPLES = 32
@@ -116,7 +117,7 @@ def _verdict(found: Found, logged: dict[str, Any], skipped: str | None) -> tuple
     """Whether all is as it should be, and the words for it."""
     if error := next(filter(None, (each.get("error") for each in found)), None):
         return False, f"the step raised {error}"
-    values = {key: _as_logged(value) for key, value in found[0]["values"].items()}
+    values = without_non_finite(found[0]["values"])
     if skipped is not None and not skipped.endswith("is not finite"):
         return True, f"the run skipped this step, so there is nothing to compare: {skipped}"
     if skipped is not None:
@@ -131,7 +132,3 @@ def _verdict(found: Found, logged: dict[str, Any], skipped: str | None) -> tuple
     if changes:
         return False, f"the step differs from the log: {'; '.join(changes)}"
     return True, f"the step equals the log, bit for bit, in {' and '.join(keys)}"
-
-
-def _as_logged(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -79,8 +79,7 @@ def _results(states: list[dict[str, Any]]) -> dict[str, list[str]]:
 def _settings(state: dict[str, Any]) -> dict[str, Any]:
     begun = [run for run in state.get("stages", [state]) if run["state"] != "waiting"]
     info = (stored_info(RunFolder(begun[-1]["folder"])) if begun else None) or RunInfo()
-    recorded = info.settings or (info.origin.settings if info.origin else None) or {}
-    settings = {"config": None, **recorded}  # the user's own names come first
+    settings = {"config": None, **info.effective_settings}  # the user's own names come first
     return settings | {"amended": "; ".join(_amendments(state)) or None}
 
 

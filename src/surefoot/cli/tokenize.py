@@ -6,6 +6,7 @@ document, and so is a whole text file. Run the same command again to go on after
 
 import argparse
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from surefoot.cli import output, paths
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
 
     from surefoot.cli.tokenizing import tokenize
     from surefoot.data.corpus import CorpusWriter, TokenizerRecord
-    from surefoot.recipes.files import Column
+    from surefoot.recipes.files.corpus import TEXT
     from surefoot.recipes.lm.documents import Documents, input_files
     from surefoot.recipes.lm.encoding import Encoder
 
@@ -43,8 +44,7 @@ def run(args: argparse.Namespace) -> None:
     if not files:
         raise SurefootError(f"{given[0]} holds no text, JSON, CSV or Parquet file outside --out.")
     encoder = Encoder(args.tokenizer)
-    names = ("content", "document", "body", "sentence")
-    column = Column("text", names, override=args.column, setting="--column")
+    column = replace(TEXT, override=args.column, setting="--column")
     documents = Documents(column, by_line=args.lines, skip_bad_rows=args.skip_bad_rows)
     record = TokenizerRecord(
         name=args.tokenizer, hash=encoder.hash, size=encoder.size, end_token=encoder.end

@@ -242,7 +242,7 @@ def _encode(record: dict[str, Any]) -> bytes:
     try:
         text = _encoder.encode(record)
     except ValueError:
-        text = _encoder.encode(_without_non_finite(record))
+        text = _encoder.encode(without_non_finite(record))
     return (text + "\n").encode()
 
 
@@ -269,9 +269,9 @@ def _lines_backwards(source: Source) -> Iterator[tuple[int, bytes]]:
     yield 0, rest
 
 
-def _without_non_finite(value: Any) -> Any:
+def without_non_finite(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_non_finite(item) for key, item in value.items()}
+        return {key: without_non_finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_non_finite(item) for item in value]
+        return [without_non_finite(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

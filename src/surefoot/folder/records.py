@@ -147,6 +147,11 @@ class RunInfo(_Record):
         stands = self.check and self.check.same is False and self.check.step < verdict.step
         return self if stands else replace(self, check=verdict)
 
+    @property
+    def effective_settings(self) -> Json:
+        """Its settings or, until a branch is first started, those of its parent."""
+        return self.settings or (self.origin.settings if self.origin else None) or {}
+
     def starts_at(self, step: int) -> bool:
         """Whether the checkpoint of this step was branched or imported."""
         return self.origin is not None and self.origin.step == step

@@ -7,7 +7,6 @@ that lost its manifest, which is damage.
 
 import contextlib
 import errno
-import math
 import os
 import posixpath
 import threading
@@ -32,8 +31,6 @@ from surefoot.folder.store import MISSING, Content, Source, Store
 
 T = TypeVar("T")
 Listing = dict[str, dict[str, Any]]
-
-_MAX_PARTS = 9000  # most stores take 10,000
 
 
 class RemoteStore(Store):
@@ -222,7 +219,7 @@ class RemoteStore(Store):
         if size <= transfer.PART_BYTES:
             self._fs.pipe_file(key, b"".join(content()))
             return
-        each = max(transfer.PART_BYTES, math.ceil(size / _MAX_PARTS))
+        each = transfer.part_bytes(size)
         file = self._fs.open(key, "wb", block_size=each)
         try:
             for part in transfer.equal_parts(content(), each):

@@ -1,7 +1,6 @@
 """What S3 can do beyond fsspec's common calls: parts in parallel, and conditional writes."""
 
 import contextlib
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +11,6 @@ from surefoot.folder.layout import CHECKPOINTS
 from surefoot.folder.remote import RemoteStore
 from surefoot.folder.store import MISSING, Content, require_modest
 
-_MAX_PARTS = 9000  # S3 takes 10,000
 _CONDITION_FAILED = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
 _UNKNOWN_CONDITION = ("NotImplemented", "InvalidArgument", "InvalidRequest")
 
@@ -86,7 +84,7 @@ class S3Store(RemoteStore):
             return {"PartNumber": number, "ETag": tag}
 
         # Cloudflare R2 refuses parts of different sizes.
-        each = max(transfer.PART_BYTES, math.ceil(size / _MAX_PARTS))
+        each = transfer.part_bytes(size)
         parts = enumerate(transfer.equal_parts(content(), each), start=1)
         try:
             sent = list(transfer.in_parallel(send, parts))

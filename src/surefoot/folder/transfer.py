@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import logging
+import math
 import os
 import threading
 import time
@@ -25,6 +26,7 @@ RETRY_SECONDS = 600.0
 BRIEF_SECONDS = 10.0
 PART_BYTES = 16 << 20
 IN_FLIGHT = 8
+_MAX_PARTS = 9000  # S3, like most stores, takes 10,000
 _HOPELESS = ("NoCredentialsError", "PartialCredentialsError", "ParamValidationError")
 _part_of_whole = ContextVar("part_of_whole", default=False)
 
@@ -105,6 +107,11 @@ def in_parallel(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
             yield running.popleft().result()
     while running:
         yield running.popleft().result()
+
+
+def part_bytes(size: int) -> int:
+    """The size of each part of an upload."""
+    return max(PART_BYTES, math.ceil(size / _MAX_PARTS))
 
 
 def equal_parts(chunks: Iterable[Bytes], size: int) -> Iterator[bytes]:

@@ -10,7 +10,7 @@ STOP_GRACE_SECONDS = 60.0
 FAILURE_GRACE_SECONDS = 2.0
 EXIT_GRACE_SECONDS = 60.0
 """How long a rank may take to exit after an exception. Python waits for ever for its threads."""
-_STOPS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def judge(exits: Sequence[Exit | None], received: int, now: float) -> Ending | N
     if first.deliberate:
         return Ending(first.status, **told)  # type: ignore[arg-type]
     # Before a run starts and after it ends, a request to stop finds no handler.
-    if number := received or (-first.status if -first.status in _STOPS else 0):
+    if number := received or (-first.status if -first.status in STOP_SIGNALS else 0):
         return Ending(128 + number, **told)  # type: ignore[arg-type]
     if first.status < 0:
         what = f"was ended by signal {-first.status} ({signal.strsignal(-first.status)})"

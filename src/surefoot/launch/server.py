@@ -15,11 +15,10 @@ from typing import Any, NoReturn
 
 from surefoot import supervision
 from surefoot.launch.channel import Channel
+from surefoot.launch.endings import STOP_SIGNALS
 from surefoot.launch.preload import Preloader, reseed_libraries
 from surefoot.launch.program import Program, run_as_main
 from surefoot.lifetime import ask_kernel
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 
 
 def serve(supervisor: Channel, memory: list[int], program: Program, *, warm: bool) -> NoReturn:

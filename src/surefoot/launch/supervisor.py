@@ -16,10 +16,10 @@ from dataclasses import dataclass
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.launch import slurm
 from surefoot.launch.addresses import Endpoint
+from surefoot.launch.endings import STOP_SIGNALS
 from surefoot.launch.preload import preload_torch
 from surefoot.launch.program import Program
 from surefoot.launch.rank import Rank
-from surefoot.launch.server import STOP_SIGNALS
 from surefoot.launch.source import why_cold
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.logs import without_non_finite
 from surefoot.folder.records import RunInfo
 from surefoot.run.trackers import Spec, Trackers
 from surefoot.run.trackers.sink import Ending
@@ -180,10 +181,7 @@ class RunLog:
             self._reported = (step, self.samples, dict(self.seconds))
 
     def newest_as_json(self) -> dict[str, Any]:
-        return {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value
-            for key, value in self.newest.items()
-        }
+        return without_non_finite(self.newest)
 
 
 def _name(key: Any) -> str:

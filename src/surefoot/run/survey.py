@@ -66,7 +66,6 @@ def resolve_seed(folder: RunFolder, options: Options, group: Group) -> int:
 
     def recorded() -> int:
         info = (None if starts_over(folder, options) else stored_info(folder)) or RunInfo()
-        settings = info.settings or (info.origin.settings if info.origin else None) or {}
-        return settings.get("seed", torch.initial_seed())
+        return info.effective_settings.get("seed", torch.initial_seed())
 
     return group.first(recorded) if options.seed is None else options.seed

@@ -125,7 +125,7 @@ class Guard(Entry):
         loss = totals.loss
         if loss is None or not self._replays or math.isfinite(loss + totals.norm):
             return False
-        return not (self._fp16 and math.isfinite(loss) and self.loss_scale > 1)
+        return not self._may_have_overflowed(loss)
 
     def check(
         self, step: int, phase: str, totals: Totals, bad_gradient: Callable[[], str]
@@ -141,9 +141,12 @@ class Guard(Entry):
             return Skip(overflow=True)
         return Skip(f"{bad_gradient() if math.isfinite(loss) else 'the loss'} is not finite")
 
+    def _may_have_overflowed(self, loss: float) -> bool:
+        return self._fp16 and math.isfinite(loss) and self.loss_scale > 1
+
     def _overflowed(self, loss: float) -> bool:
         """After a non-finite step: lower the fp16 scale, if that can be the cause."""
-        if not (self._fp16 and math.isfinite(loss) and self.loss_scale > 1):
+        if not self._may_have_overflowed(loss):
             return False
         self.loss_scale /= 2
         self._since_overflow = 0

@@ -23,7 +23,7 @@ from surefoot.recipes.files.splits import usable
 _PLAIN = {".txt", ".text", ".raw", ".tokens"}
 _PROSE = _PLAIN | {".md", ".rst", ""}
 _RECORDS = {name for name, kind in FORMATS.items() if kind in ("table", "json", "jsonl", "parquet")}
-_TEXT = Column("text", ("content", "document", "body", "sentence"))
+TEXT = Column("text", ("content", "document", "body", "sentence"))
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Corpus:
 def read_corpus(
     path: str | Path,
     *,
-    column: Column = _TEXT,
+    column: Column = TEXT,
     skip_bad_rows: bool = False,
     split_column: str | int | None = None,
 ) -> Corpus:
