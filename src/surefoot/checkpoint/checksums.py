@@ -64,15 +64,11 @@ def _on_host(tensors: Sequence[Tensor]) -> list[str]:
         return list(pool.map(one, tensors))
 
 
-def on_device(tensors: Sequence[Tensor]) -> list[str]:
+def _start_on_device(tensors: Sequence[Tensor], send: bool) -> Callable[[], list[str]]:
     """Each chunk's words, times weights that look random, are summed modulo 2**64.
 
     Unlike a plain sum, that notices elements that trade places, and changes that cancel out.
     """
-    return _start_on_device(tensors)()
-
-
-def _start_on_device(tensors: Sequence[Tensor], send: bool = False) -> Callable[[], list[str]]:
     weights = _weights(min(_CHUNK_WORDS, max(each.nbytes for each in tensors)), tensors[0].device)
     sums = [
         [(chunk * weights[: len(chunk)]).sum() for chunk in _words(each).split(_CHUNK_WORDS)]

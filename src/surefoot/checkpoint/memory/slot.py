@@ -63,8 +63,7 @@ class Slot:
         self.clear()
         tensors = [part.data for part in parts]
         self._lay_out([(each.dtype, each.shape) for each in tensors])
-        if tensors:
-            _torch.copy_each(self._views, tensors)
+        _torch.copy_each(self._views, tensors)
         table = [
             (part.names, part.start, DTYPE_NAMES[part.data.dtype], part.data.numel(), offset)
             for part, offset in zip(parts, self._offsets, strict=False)

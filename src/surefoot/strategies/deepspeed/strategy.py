@@ -51,8 +51,7 @@ class DeepSpeed(Strategy):
     # Starting and leaving
 
     def join(self) -> Topology:
-        group = join()
-        self.topology = Topology(world=group, batch=group)
+        self.topology = Topology.sharded(join())
         return self.topology
 
     def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
