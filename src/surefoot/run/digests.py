@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from surefoot.checkpoint import own
 from surefoot.checkpoint.checksums import checksums
-from surefoot.checkpoint.snapshot import OWN, Part, take
+from surefoot.checkpoint.snapshot import Part, take
 from surefoot.checkpoint.state import State
 from surefoot.folder.manifest import checksum
 
@@ -31,7 +32,7 @@ def state_digests(state: State, rank: int, *, gradients: bool) -> dict[str, str]
     }
 
     def paths(part: Part) -> list[str]:
-        bare = (name.removeprefix(f"rank{rank}{OWN}") for name in part.names)
+        bare = (name.removeprefix(own.prefix(rank)) for name in part.names)
         return [p for p in bare if p[0] != "_" or (gradients and p.startswith(_PENDING))]
 
     parts = list(filter(paths, snapshot.parts))

@@ -16,7 +16,8 @@ from surefoot.checkpoint.checksums import checksums
 from surefoot.checkpoint.memory.log_end import LogEnd
 from surefoot.checkpoint.memory.room import free_bytes
 from surefoot.checkpoint.memory.slot import Copy, Slot
-from surefoot.checkpoint.snapshot import OWN, Part, Snapshot
+from surefoot.checkpoint.own import is_own
+from surefoot.checkpoint.snapshot import Part, Snapshot
 from surefoot.checkpoint.tensors import DTYPE_NAMES, DTYPES, Stored
 from surefoot.checkpoint.tree import decode
 from surefoot.errors import Damage
@@ -205,13 +206,13 @@ class MemoryTier:
         Also returns the trees by rank, and whether the rest is known to be the same on all.
         """
         group = self._group
-        own = [part for part in snapshot.parts if any(OWN in name for name in part.names)]
+        own = [part for part in snapshot.parts if any(map(is_own, part.names))]
         unproven = [
             p.data for p in snapshot.parts if p.names[0].partition("/")[0] in self._unproven
         ]
         if self._supervisor.nodes == 1:
             return snapshot, [snapshot.trees], group.size == 1 or not unproven
-        layouts = {name: layout for name, layout in snapshot.layouts.items() if OWN in name}
+        layouts = {name: layout for name, layout in snapshot.layouts.items() if is_own(name)}
         mine = Snapshot(snapshot.trees, list(map(_portable, own)), layouts)
         collected = group.collect((mine, checksums(unproven))) or [(mine, [])]
         for theirs, _ in collected[1:]:
@@ -235,7 +236,7 @@ class MemoryTier:
 
 def _portable(part: Part) -> Part:
     """Under its process's own names, and without the rest of the storage that it may view."""
-    names = [name for name in part.names if OWN in name]
+    names = list(filter(is_own, part.names))
     return replace(part, names=names, data=part.data.to("cpu", copy=True))
 
 
