@@ -12,6 +12,7 @@ import pytest
 import torch
 from support.feeds import ALONE, Noisy, contents, flat, ids, noise, take, walk
 from support.processes import Child, wait_until
+from support.supervised import gone
 from torch.utils.data import DataLoader
 
 from surefoot.data import Cursor, Loading, open_feed
@@ -29,13 +30,6 @@ class Calls:
 
     def __getitem__(self, index):
         return self.function(index)
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("persistent", [False, True])
