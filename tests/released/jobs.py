@@ -246,6 +246,86 @@ def make_import():
     surefoot.import_checkpoint("old.pt", "run")
 
 
+# Integrations
+
+
+def with_lightning(witness):
+    import lightning
+
+    from surefoot.integrations.lightning import Trainer
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.losses = network(), []
+
+        def training_step(self, batch, batch_idx):
+            witness.see(list(batch[2]), self.global_step)
+            self.losses.append((loss := noisy_loss(self.net, batch)).detach())
+            self.log("train", loss, on_epoch=True, batch_size=BATCH_SIZE)
+            return loss
+
+        def on_train_epoch_end(self):
+            self.log("worst", max(self.losses))
+            self.losses.clear()
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), lr=0.01, eps=1e-6)
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    lightning.seed_everything(0, verbose=False)
+    Trainer(
+        folder="run",
+        save_every=SAVE_EVERY,
+        keep=1,
+        max_steps=witness.steps,
+        accelerator="cpu",
+        log_every_n_steps=1,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        logger=lightning.pytorch.loggers.CSVLogger("logs"),
+    ).fit(Module(), torch.utils.data.DataLoader(Augmented(), BATCH_SIZE, shuffle=True))
+
+
+def with_transformers(witness):
+    from support.transformers_job import forget_deepspeed
+    from transformers import TrainingArguments
+
+    from surefoot.integrations.transformers import Trainer
+
+    class Watching(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            witness.see(list(inputs["batch"][2]), self.state.global_step)
+            return noisy_loss(model, inputs["batch"])
+
+    forget_deepspeed()
+    arguments = TrainingArguments(
+        "output",
+        use_cpu=True,
+        max_steps=witness.steps,
+        per_device_train_batch_size=BATCH_SIZE,
+        learning_rate=0.01,
+        adam_epsilon=1e-6,
+        lr_scheduler_type="constant",
+        logging_steps=3,
+        save_strategy="no",
+        remove_unused_columns=False,
+        dataloader_pin_memory=False,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    Watching(
+        network(),
+        arguments,
+        data_collator=lambda samples: {"batch": torch.utils.data.default_collate(samples)},
+        train_dataset=Augmented(),
+        folder="run",
+        save_every=SAVE_EVERY,
+        keep=1,
+    ).train()
+
+
 # Recipes
 
 
@@ -312,6 +392,12 @@ JOBS = {
         prepare=make_branch,
     ),
     "import": Job(with_trainer, prepare=make_import),
+    "lightning": Job(with_lightning, needs=("lightning",), preload=("support.lightning_job",)),
+    "transformers": Job(
+        with_transformers,
+        needs=("transformers", "accelerate"),
+        preload=("support.transformers_job",),
+    ),
     "lm": recipe(
         "lm",
         "--data inputs/text.txt batch_size=4 width=4 heads=1 layers=1 context=8 valid_tokens=32 "

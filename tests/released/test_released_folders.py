@@ -116,8 +116,8 @@ def assert_sound(folder):
     assert "No damage" in command("verify", folder).ok().out
 
 
-def test_every_job_has_its_folders():
-    found = {path.parts[-2:] for path in FIXTURES.glob("release-*/*/*.tar.xz")}
+def test_every_job_has_its_folders_from_the_newest_release():
+    found = {path.parts[-2:] for path in max(FIXTURES.glob("release-*")).glob("*/*.tar.xz")}
     wanted = {(name, f"{state}.tar.xz") for name in JOBS for state in ("finished", "killed")}
     wanted |= {(name, "unstarted.tar.xz") for name, job in JOBS.items() if job.prepare}
     assert found == wanted
