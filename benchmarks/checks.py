@@ -17,10 +17,10 @@ from benchmarks.figures import Figure, milliseconds, ratio
 from benchmarks.harness import Setup, in_fork, race, rotated
 from benchmarks.loops import ENDLESS
 from benchmarks.workloads import Workload
-from surefoot.checkpoint.state import State
 from surefoot.folder.folder import RunFolder
 from surefoot.run.check import StepCheck
 from surefoot.run.lapses import Lapses
+from surefoot.state.state import State
 
 _SAVE_EVERY = 3
 

@@ -6,10 +6,10 @@ from time import process_time
 
 from benchmarks.figures import Figure
 from benchmarks.harness import Setup, in_fork
-from surefoot.checkpoint.reports import Report, merge
+from surefoot.checkpoint.writer import Report, merge
 from surefoot.folder import manifest
-from surefoot.folder.document import MAX_BYTES, checksum
 from surefoot.folder.manifest import FileRecord, Piece, TensorRecord
+from surefoot.storage.content import MAX_BYTES, checksum
 
 LAYERS, WIDTH, HIDDEN, KEYS, VOCABULARY = 80, 8192, 28672, 1024, 128256  # Llama 3 70B
 _LAYER = {

@@ -9,19 +9,10 @@ from pathlib import Path
 import surefoot
 
 LAYERS = [
-    *("__main__", "cli", "drill", "launch", "integrations", "recipes", "report", "trainer"),
-    *("run", "strategies"),
-    *(
-        "checkpoint",
-        "data",
-        "group",
-        "folder",
-        "_torch",
-        "arguments",
-        "lifetime",
-        "supervision",
-        "errors",
-    ),
+    *("__main__", "cli", "launch", "integrations", "publish", "recipes", "report", "debug"),
+    *("trainer", "run", "trackers", "strategies", "engines", "convert", "checkpoint", "state"),
+    *("data", "group", "folder", "storage"),
+    *("_torch", "arguments", "lifetime", "supervision", "findings", "errors"),
 ]
 MODULE_NAME = re.compile(r"\bsurefoot(?:\.\w+)+")
 ROOT = Path(surefoot.__file__).parent
@@ -63,7 +54,8 @@ def test_recipes_use_the_public_api_only():
     assert private == []
 
 
-def test_the_package_and_the_folder_layer_load_without_torch():
-    modules = [f"surefoot.folder.{path.stem}" for path in (ROOT / "folder").glob("[!_]*.py")]
+def test_the_package_and_the_folder_layers_load_without_torch():
+    paths = [path for layer in ("folder", "storage") for path in (ROOT / layer).glob("[!_]*.py")]
+    modules = [f"surefoot.{path.parent.name}.{path.stem}" for path in paths]
     code = f"import sys, {', '.join(modules)}; print({{'torch', 'numpy'}} & {{*sys.modules}})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

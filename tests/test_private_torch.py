@@ -20,9 +20,9 @@ SOURCE = Path(_torch.__file__).parent
 # Private names of other packages, by the folder or file that may use them.
 OTHER_PACKAGES = {
     "": {"_exit"},
-    "checkpoint/importing/pickles.py": {"_Unpickler"},
+    "convert/importing/pickles.py": {"_Unpickler"},
     "data/identity.py": {"_indices"},
-    "checkpoint/metric_states.py": {"_update_count", "_reductions", "_computed"},
+    "state/metric_states.py": {"_update_count", "_reductions", "_computed"},
     "data/reader.py": {"_ex_iterable"},
     "folder/remote.py": {"_strip_protocol"},
     "folder/s3.py": {"_connect"},

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.3.0"
 
 if TYPE_CHECKING:
-    from surefoot.checkpoint.importing.importer import import_checkpoint
-    from surefoot.checkpoint.importing.matching import load_matching
-    from surefoot.checkpoint.weights import load_weights
+    from surefoot.convert.importing.importer import import_checkpoint
+    from surefoot.convert.weights import load_matching, load_weights
     from surefoot.data.mix import Mix
     from surefoot.data.tokens import Tokens
     from surefoot.errors import Stopped, SurefootError
@@ -16,10 +15,9 @@ if TYPE_CHECKING:
     from surefoot.folder.status import status
     from surefoot.recipes.exporting import export
     from surefoot.run.run import Run
-    from surefoot.trainer.callbacks import Callback
     from surefoot.trainer.loss import BatchLoss, Info, Loss
     from surefoot.trainer.phases import Phase
-    from surefoot.trainer.trainer import Result, Trainer
+    from surefoot.trainer.trainer import Callback, Result, Trainer
 
 __all__ = [
     "BatchLoss",
@@ -45,7 +43,7 @@ __all__ = [
 # Names load on first use, so that commands that only read a run folder never import torch.
 _HOMES = {
     "BatchLoss": "trainer.loss",
-    "Callback": "trainer.callbacks",
+    "Callback": "trainer.trainer",
     "Info": "trainer.loss",
     "Loss": "trainer.loss",
     "Mix": "data.mix",
@@ -58,9 +56,9 @@ _HOMES = {
     "Trainer": "trainer.trainer",
     "branch": "folder.branch",
     "export": "recipes.exporting",
-    "import_checkpoint": "checkpoint.importing.importer",
-    "load_matching": "checkpoint.importing.matching",
-    "load_weights": "checkpoint.weights",
+    "import_checkpoint": "convert.importing.importer",
+    "load_matching": "convert.weights",
+    "load_weights": "convert.weights",
     "status": "folder.status",
 }
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from surefoot.checkpoint import checksums
-from surefoot.checkpoint.tensors import DTYPES
+from surefoot.state import checksums
+from surefoot.state.tensors import DTYPES
 
 
 def on_device(tensors):

@@ -332,9 +332,9 @@ def test_a_tensor_that_the_loop_made_keeps_its_strides(tmp_path):
 
 
 def test_a_checkpoint_without_notes_still_spoils_no_other_entry():
-    from surefoot.checkpoint.state import State
-    from surefoot.checkpoint.tensors import held
-    from surefoot.checkpoint.tree import decode, encode
+    from surefoot.state.state import State
+    from surefoot.state.tensors import held
+    from surefoot.state.tree import decode, encode
 
     tensors, saved = {}, {"ring": [np.array([1.5]), np.array([2.5])], "lists": [[1], [2]]}
     saved["floats"] = [np.array([0.5])]

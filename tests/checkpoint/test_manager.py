@@ -9,9 +9,9 @@ from support.folders import flip
 from support.training import Augmented, trainer
 
 import surefoot
-from surefoot.checkpoint.best import Best
+from surefoot.checkpoint.disk import Saving
 from surefoot.checkpoint.manager import CheckpointManager
-from surefoot.checkpoint.tiers import Saving
+from surefoot.checkpoint.retention import Best
 from surefoot.data import Cursor
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.records import CheckpointRecord, RunInfo
@@ -36,7 +36,7 @@ def test_finding_loads_nothing(saved):
     manager, value, _ = saved
     found = manager.newest_sound()
     assert (found.step, found.cursor, value.tolist()) == (4, Cursor(0, 4, 4), [0] * 3)
-    manager.restore(found, RunInfo())
+    manager.restore(found)
     assert value.tolist() == [4] * 3
 
 
@@ -45,13 +45,13 @@ def test_a_damaged_step_is_set_aside_only_by_the_restore(saved):
     flip(Path(folder.step_path(4)) / "state-00000.safetensors")
     found = manager.newest_sound()
     assert folder.steps() == [1, 2, 3, 4]
-    manager.restore(found, RunInfo())
+    manager.restore(found)
     assert (value[0], folder.steps()) == (3, [1, 2, 3])
 
 
 def test_a_rollback_sets_later_steps_aside(saved):
     manager, value, folder = saved
-    manager.restore(manager.newest_sound(at_most=2), RunInfo())
+    manager.restore(manager.newest_sound(at_most=2))
     assert (value[0], folder.steps()) == (2, [1, 2])
 
 

@@ -8,10 +8,10 @@ import torch.distributed.fsdp  # noqa: F401, slow to import, so once here and no
 from support.distributed import on_ranks
 from support.distributed_scenarios import assert_same_state, train
 
-from surefoot.checkpoint import saver
-from surefoot.checkpoint.reports import merge
+from surefoot.checkpoint import writer
+from surefoot.checkpoint.writer import merge
 from surefoot.folder import document, manifest
-from surefoot.folder.document import Invalid
+from surefoot.storage.content import Invalid
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_a_malformed_short_piece_is_refused(made_up, piece):
 def test_only_the_writer_merges_and_short_pieces_resume(tmp_path, monkeypatch):
     merges = []
     monkeypatch.setattr(manifest, "MANY_PIECES", 0)
-    monkeypatch.setattr(saver, "merge", lambda *given: merges.append(None) or merge(*given))
+    monkeypatch.setattr(writer, "merge", lambda *given: merges.append(None) or merge(*given))
 
     def work(rank):
         train(tmp_path / "straight", "tied", "fsdp", steps=3)

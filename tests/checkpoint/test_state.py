@@ -17,11 +17,11 @@ from support.training import Crash, outcome, seeded
 from torch import nn
 
 import surefoot
-from surefoot.checkpoint.state import Entry, State
-from surefoot.checkpoint.tensors import DTYPES, Shard
-from surefoot.checkpoint.tree import decode, encode
 from surefoot.folder.branch import branch
 from surefoot.folder.folder import RunFolder
+from surefoot.state.state import Entry, State
+from surefoot.state.tensors import DTYPES, Shard
+from surefoot.state.tree import decode, encode
 
 
 def save(folder, state, **options):

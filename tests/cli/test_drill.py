@@ -17,8 +17,8 @@ from support.command import start, surefoot
 from support.processes import Child, wait_until
 from support.training import kept
 
-from surefoot.drill import tree
-from surefoot.drill.plan import cadence, plan_kills
+from surefoot.debug import processes
+from surefoot.debug.drill import cadence, plan_kills
 
 SCRIPT = """
 import os, sys, time, torch, surefoot
@@ -78,7 +78,7 @@ def drill(script, tmp_path, monkeypatch):
         return Child(run)
 
     fake = types.SimpleNamespace(Popen=popen, DEVNULL=None, STDOUT=None)
-    monkeypatch.setattr(tree, "subprocess", fake)
+    monkeypatch.setattr(processes, "subprocess", fake)
 
     def drill(*quirks, flags=()):
         flags = ("--seed", 1, "--dir", tmp_path / "work", *flags)
@@ -101,7 +101,7 @@ def test_a_real_command_with_an_unseeded_model_passes(script, tmp_path):
 
 @pytest.mark.parametrize("quirks", [["quick"], ["quick", "silent"]])
 def test_a_script_that_outpaces_the_watcher_waits_for_every_kill(drill, monkeypatch, quirks):
-    monkeypatch.setattr("surefoot.drill.drill._POLL_SECONDS", 0.5)
+    monkeypatch.setattr("surefoot.debug.drill._POLL_SECONDS", 0.5)
     assert "PASSED: the same bits after 2 kills." in drill(*quirks, flags=("--kills", 2)).ok().out
 
 

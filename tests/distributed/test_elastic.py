@@ -24,7 +24,7 @@ from torch.utils.data import IterableDataset
 
 import surefoot
 from surefoot.folder.folder import RunFolder
-from surefoot.strategies.exchange.tree_sum import TreeSum
+from surefoot.strategies.elastic import TreeSum
 
 CASES = ("dropout", "unused", "empty", "phases", "batch_loss")
 ELASTIC = {"elastic_bits": True, "micro_batch_size": 1, "clip_norm": 0.3, "eval_batch_size": 4}

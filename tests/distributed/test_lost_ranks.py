@@ -12,7 +12,7 @@ from support.distributed_scenarios import by_tokens, train
 from support.processes import die, wait_until
 
 import surefoot
-from surefoot.checkpoint.saver import Saver
+from surefoot.checkpoint.writer import Saver
 from surefoot.errors import StorageError
 from surefoot.folder.staging import Staging
 from surefoot.group import join

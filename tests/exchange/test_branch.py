@@ -315,7 +315,7 @@ def test_one_stage_of_several_is_branched(parent, child):
 
 
 def test_an_earlier_stage_is_copied_with_a_log_of_any_size(parent, child, monkeypatch):
-    monkeypatch.setattr("surefoot.folder.store.MAX_BYTES", 50_000)
+    monkeypatch.setattr("surefoot.storage.store.MAX_BYTES", 50_000)
     write_stages(parent, ["weak", "strong"])
     for name in ("weak", "strong"):
         ex.under_run(parent / name, ex.plain(), 1)

@@ -20,8 +20,8 @@ from torch import nn
 
 import surefoot
 from surefoot import SurefootError
-from surefoot.checkpoint.importing.files import read_file
-from surefoot.checkpoint.importing.reading import read_checkpoint
+from surefoot.convert.importing.files import read_file
+from surefoot.convert.importing.reading import read_checkpoint
 
 
 class Calls:

@@ -19,9 +19,9 @@ from support.processes import Child
 
 import surefoot
 from surefoot.errors import Damage, StorageError, SurefootError
-from surefoot.folder import disk
 from surefoot.folder.folder import RunFolder, Staging
 from surefoot.folder.verify import verify
+from surefoot.storage import disk
 
 
 def await_save(run):

@@ -16,9 +16,9 @@ from torch import nn
 
 import surefoot
 from surefoot.errors import StorageError
-from surefoot.folder import disk, lock
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.verify import verify
+from surefoot.storage import disk, lock
 
 
 @pytest.fixture(scope="module")

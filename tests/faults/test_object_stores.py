@@ -16,10 +16,10 @@ from support.s3 import BUCKET, S3
 
 import surefoot
 from surefoot.errors import Damage, StorageError, SurefootError
-from surefoot.folder import transfer
-from surefoot.folder.document import Invalid
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.status import status
+from surefoot.storage import transfer
+from surefoot.storage.content import Invalid
 
 LARGE = 11 << 20  # three parts
 

@@ -12,8 +12,8 @@ from support.processes import Child, die, wait_until
 
 import surefoot
 from surefoot.errors import StorageError
-from surefoot.folder import disk
 from surefoot.folder.folder import RunFolder
+from surefoot.storage import disk
 
 SECOND_FILE = "checkpoints/.surefoot-tmp-step-00000004-*/state-00001.safetensors"
 

@@ -11,10 +11,10 @@ from support import survivor
 from support.processes import Child, die, wait_until
 
 from surefoot.errors import StorageError, SurefootError
-from surefoot.folder import lease, transfer
-from surefoot.folder.layout import LEASE
-from surefoot.folder.locations import open_store
-from surefoot.folder.s3 import S3Store
+from surefoot.storage import lease, transfer
+from surefoot.storage.layout import LEASE
+from surefoot.storage.locations import open_store
+from surefoot.storage.s3 import S3Store
 
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's weed")
 

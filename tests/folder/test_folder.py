@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from support.folders import DAMAGES, FILE, contents, flip, litter, load, payload, save, start
 
 from surefoot.errors import Damage, StorageError, SurefootError
-from surefoot.folder import disk
 from surefoot.folder.fingerprint import fingerprint
 from surefoot.folder.folder import Blob, RunFolder
-from surefoot.folder.manifest import checksum
+from surefoot.storage import disk
+from surefoot.storage.content import checksum
 
 
 @pytest.fixture(params=["file system", "object store"])

@@ -13,10 +13,10 @@ from support.folders import contents, litter, save, start
 from support.processes import Child, wait_until
 
 from surefoot.errors import StorageError, SurefootError
-from surefoot.folder import disk, lease, lock
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.layout import LEASE
-from surefoot.folder.locations import open_store
+from surefoot.storage import disk, lease, lock
+from surefoot.storage.layout import LEASE
+from surefoot.storage.locations import open_store
 
 
 def no_locks(fd, shared=False):

@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from support.folders import save, start
 
 from surefoot.errors import StorageError
-from surefoot.folder import disk, logs
+from surefoot.folder import logs
 from surefoot.folder.folder import RunFolder
+from surefoot.storage import disk
 
 
 def test_lines_are_strict_json(tmp_path):

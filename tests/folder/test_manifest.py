@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 from support.folders import FILE, load, payload, save
 
 from surefoot.errors import Damage, StorageError, SurefootError
-from surefoot.folder import disk, document
+from surefoot.folder import document
 from surefoot.folder.fingerprint import fingerprint
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import Manifest, decode, encode
 from surefoot.folder.status import status
+from surefoot.storage import disk
 
 RUN = {"finished": False, "metrics": {"loss": 0.5}, "best": {"scores": [[1, 0.5]]}}
 HOSTILE = [

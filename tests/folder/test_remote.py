@@ -22,10 +22,10 @@ from support.folders import FILE, contents, flip, load, payload, save, start
 from support.processes import Child, die, wait_until
 
 from surefoot.errors import Damage, StorageError, SurefootError
-from surefoot.folder import disk, lease, segments, transfer
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.layout import LEASE
 from surefoot.folder.status import status
+from surefoot.storage import disk, lease, segments, transfer
+from surefoot.storage.layout import LEASE
 
 
 @pytest.fixture

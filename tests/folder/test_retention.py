@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surefoot.folder.layout import parse_step, step_name
-from surefoot.folder.retention import doomed
+from surefoot.checkpoint.retention import doomed
+from surefoot.storage.layout import parse_step, step_name
 
 
 def test_each_rule_keeps_its_own():

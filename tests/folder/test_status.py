@@ -8,11 +8,11 @@ import pytest
 from support.folders import DAMAGES, FILE, contents, flip, save, start
 
 from surefoot.errors import Damage, SurefootError
-from surefoot.folder import disk
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.stages import read_stages, write_stages
 from surefoot.folder.status import status
 from surefoot.folder.verify import verify
+from surefoot.storage import disk
 
 
 def finish(folder):

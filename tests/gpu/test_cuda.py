@@ -19,9 +19,9 @@ from support.training import (
 import surefoot
 from surefoot.checkpoint.buffers import Buffers
 from surefoot.checkpoint.snapshot import take
-from surefoot.checkpoint.state import State
 from surefoot.data import to_device
 from surefoot.folder.folder import RunFolder
+from surefoot.state.state import State
 
 
 def test_a_deterministic_run_resumes_to_the_same_bits(tmp_path, device):

@@ -9,7 +9,7 @@ from torch import nn
 
 import surefoot
 from surefoot.checkpoint import snapshot
-from surefoot.folder.store import CHUNK_BYTES
+from surefoot.storage.store import CHUNK_BYTES
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

@@ -16,7 +16,7 @@ from support.processes import Child, wait_until
 from support.training import events, logged, logged_step
 
 import surefoot
-from surefoot.checkpoint.loader import open_entries
+from surefoot.checkpoint.disk import open_entries
 from surefoot.folder.folder import RunFolder
 
 JOBS = {"lightning": lightning_job.job, "transformers": transformers_job.job}

@@ -10,7 +10,7 @@ from support.supervised import events, outcome
 from torch import nn
 
 import surefoot
-from surefoot.group.stragglers import Stragglers
+from surefoot.group.watch import Stragglers
 
 
 def train(folder, at_step=lambda model, step: None, *, max_norm=None, steps=12, **options):

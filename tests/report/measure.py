@@ -13,7 +13,7 @@ from pathlib import Path
 from support.histories import event, falling, write_run
 
 from surefoot.folder.folder import RunFolder
-from surefoot.run.trackers import Trackers, parse_trackers
+from surefoot.trackers import Trackers, parse_trackers
 
 
 def cpu_seconds():

@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import surefoot
 from surefoot import Run, SurefootError
-from surefoot.checkpoint.saver import Saver
+from surefoot.checkpoint.writer import Saver
 
 DATA = TensorDataset(torch.arange(40.0).reshape(10, 4) / 40)
 

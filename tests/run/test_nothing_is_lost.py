@@ -9,9 +9,9 @@ import torch
 from support.training import At, Augmented, Crash, contents, events, kept, lines, trainer
 
 import surefoot
-from surefoot.folder import disk
 from surefoot.folder.folder import RunFolder
-from surefoot.run.run_log import RunLog
+from surefoot.run.log import RunLog
+from surefoot.storage import disk
 
 
 def count(folder, steps, each=lambda run: None, **options):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from support.processes import die
-from surefoot.folder import disk
+from surefoot.storage import disk
 
 CHANGES = (
     *("create", "open_to_append", "write", "truncate", "fsync", "close", "fsync_dir"),

@@ -7,7 +7,7 @@ import time
 
 from support.distributed_scenarios import by_tokens
 from support.processes import die
-from surefoot.checkpoint.saver import Saver
+from surefoot.checkpoint.writer import Saver
 from surefoot.folder.staging import Staging
 
 

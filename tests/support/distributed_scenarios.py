@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import surefoot
-from surefoot.checkpoint.loader import open_entries
-from surefoot.checkpoint.tree import materialise
+from surefoot.checkpoint.disk import open_entries
 from surefoot.folder.folder import RunFolder
+from surefoot.state.tree import materialise
 
 VOCABULARY, WIDTH, LENGTH = 11, 10, 6  # neither of the first two divides by 3
 SAMPLES, BATCH = 22, 7  # the last batch has one sample, fewer than there are processes

@@ -9,14 +9,14 @@ from unittest import mock
 from support.command import surefoot
 from support.processes import Child
 from surefoot.cli import main
-from surefoot.drill import tree
+from surefoot.debug import processes
 
 
 def drill(recipe, *words, kills=2):
     # Strict, so that every resume is checked, and a false alarm fails the drill.
     command = ("surefoot", "train", recipe, "--out", "{}", "strict=true", *words)
     forks = types.SimpleNamespace(Popen=_fork, DEVNULL=None, STDOUT=None)
-    with mock.patch.object(tree, "subprocess", forks):
+    with mock.patch.object(processes, "subprocess", forks):
         return surefoot("drill", "--seed", 1, "--kills", kills, "--", *command)
 
 

@@ -8,8 +8,8 @@ import threading
 import pytest
 from support.trackers import accumulator, in_csv, in_tensorboard
 
-from surefoot.run.trackers.follower import Follower, open_sink
-from surefoot.run.trackers.sink import Line, Order
+from surefoot.trackers.follower import Follower, open_sink
+from surefoot.trackers.sink import Line, Order
 
 
 def sink(name, folder, run_id="abc"):

@@ -16,7 +16,7 @@ from support import trackers as read
 from support.processes import Child, die, wait_until
 
 from surefoot.folder.folder import RunFolder
-from surefoot.run.trackers import Trackers, parse_trackers
+from surefoot.trackers import Trackers, parse_trackers
 
 ODD_KEY = "acc@1 (../%)"
 
@@ -199,7 +199,7 @@ def test_only_a_finished_run_outwaits_a_long_backlog(
                 now[0] += 600
                 time.sleep(0.05)
 
-    module = "surefoot.run.trackers.trackers"
+    module = "surefoot.trackers.trackers"
     monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
     monkeypatch.setattr(f"{module}._QUIET_WAIT_SECONDS", 0.005)
     warnings.set_level(logging.DEBUG, "surefoot")

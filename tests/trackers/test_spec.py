@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from surefoot.errors import SurefootError, need
-from surefoot.run.trackers import Spec, parse_trackers
+from surefoot.trackers import Spec, parse_trackers
 
 
 def test_names_and_dicts_are_accepted():
@@ -44,8 +44,8 @@ def test_a_missing_package_gives_its_install_command(monkeypatch):
 
 def test_checking_imports_no_tool_and_a_follower_no_torch():
     program = (
-        "import sys, surefoot.run.trackers.follower\n"
-        "surefoot.run.trackers.parse_trackers(['csv', 'tensorboard', 'mlflow', 'wandb'])\n"
+        "import sys, surefoot.trackers.follower\n"
+        "surefoot.trackers.parse_trackers(['csv', 'tensorboard', 'mlflow', 'wandb'])\n"
         "print(*{'torch', 'numpy', 'tensorboard', 'mlflow', 'wandb'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program]).strip() == b""

@@ -1,1 +1,1 @@
-"""Live state to tensors and JSON, and back; saving in the background; import and export."""
+"""Saving the state in the background, to the run folder and to memory, and restoring it."""

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from surefoot.checkpoint import own
-from surefoot.checkpoint.checksums import checksums
 from surefoot.checkpoint.snapshot import ON_DEVICE, Part, Snapshot
 from surefoot.errors import StorageError
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import FileRecord, Manifest, Piece
 from surefoot.folder.staging import Staging
+from surefoot.state.checksums import checksums
 
 PREFIX = "frozen-"
 

@@ -11,23 +11,20 @@ from typing import Any
 from torch.optim import Optimizer
 
 from surefoot.checkpoint import frozen
-from surefoot.checkpoint.best import Best
-from surefoot.checkpoint.kept import Kept
-from surefoot.checkpoint.loader import process_count
+from surefoot.checkpoint.disk import FolderTier, Saving, Tier, process_count
 from surefoot.checkpoint.memory.tier import MemoryTier
 from surefoot.checkpoint.replicas import Diverged, ReplicaCheck
-from surefoot.checkpoint.saver import NonFinite
+from surefoot.checkpoint.retention import Best, Kept
 from surefoot.checkpoint.snapshot import Snapshot, take, take_together
-from surefoot.checkpoint.state import Entry, State
-from surefoot.checkpoint.tiers import FolderTier, Saving, Tier
-from surefoot.checkpoint.tree import materialise
-from surefoot.checkpoint.warm_start import WarmStart
+from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Cursor
 from surefoot.errors import Damage, StorageError, SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import Manifest
-from surefoot.folder.records import CheckpointRecord, Place, RunInfo
+from surefoot.folder.records import CheckpointRecord, Place
 from surefoot.group import Topology
+from surefoot.state.state import Entry, State
+from surefoot.state.tree import materialise
 from surefoot.supervision import supervisor
 
 log = logging.getLogger("surefoot")
@@ -87,7 +84,6 @@ class CheckpointManager:
         self._memory = MemoryTier(folder, self._group, above, unproven) if above else None
         self._replicas = ReplicaCheck(self.state, topology, saving.replicated, strict=saving.strict)
         self._tiers: list[Tier] = [self._durable, *filter(None, [self._memory])]
-        self._warm_start: WarmStart | None = None
         self._built_shapes = self.state.buffer_shapes()
         self._reshaped: set[str] = set()
 
@@ -176,12 +172,12 @@ class CheckpointManager:
         self._group.first(self._folder.reset)
         self.unbounded = self._non_finite_anywhere()
 
-    def restore(self, checkpoint: Checkpoint, info: RunInfo) -> list[str]:
+    def restore(self, checkpoint: Checkpoint, warm_start: Any = None) -> list[str]:
         """Load a checkpoint into the live objects, and set all later ones aside.
 
         Returns what did not come back as it was saved, on any process.
         """
-        record, warm = checkpoint.manifest.record, info.starts_at(checkpoint.step)
+        record, warm = checkpoint.manifest.record, warm_start is not None
         self._reshaped |= self._changed_buffers() | set(record.reshaped)
         # Saves have had a token for as long as they have had notes of identity.
         noted = bool(record.token) or checkpoint.tier is self._memory
@@ -189,9 +185,7 @@ class CheckpointManager:
         def load() -> list[str]:
             with self.peek(checkpoint) as saved:
                 if warm:
-                    warns = self._topology.writes
-                    self._warm_start = self._warm_start or WarmStart(self.state, info, warns)
-                    self._warm_start.restore(saved, self._reshaped, noted=noted)
+                    warm_start.restore(saved, self._reshaped, noted=noted)
                     return []
                 return self.state.restore(saved, noted=noted)
 

@@ -12,12 +12,13 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot.checkpoint.checksums import checksums
-from surefoot.checkpoint.state import State
-from surefoot.checkpoint.tensors import Shard, Stored, is_distributed, shard_of
-from surefoot.checkpoint.tree import Tensors, decode
-from surefoot.folder.manifest import Manifest, checksum
+from surefoot.folder.manifest import Manifest
 from surefoot.group import Group
+from surefoot.state.checksums import checksums
+from surefoot.state.state import State
+from surefoot.state.tensors import Shard, Stored, is_distributed, shard_of
+from surefoot.state.tree import Tensors, decode
+from surefoot.storage.content import checksum
 
 ENTRY = "_own"
 OWN = "::"

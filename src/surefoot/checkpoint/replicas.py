@@ -5,13 +5,13 @@ import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
-from surefoot.checkpoint.checksums import checksums_later
-from surefoot.checkpoint.saver import Unsound
 from surefoot.checkpoint.snapshot import take
-from surefoot.checkpoint.state import State
+from surefoot.checkpoint.writer import Unsound
 from surefoot.errors import TrainingError
-from surefoot.folder.manifest import checksum
 from surefoot.group import Group, Topology
+from surefoot.state.checksums import checksums_later
+from surefoot.state.state import State
+from surefoot.storage.content import checksum
 
 log = logging.getLogger("surefoot")
 

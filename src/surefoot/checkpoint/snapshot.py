@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.checkpoint import identities, kinds, own
+from surefoot.checkpoint import own
 from surefoot.checkpoint.own import OWN
-from surefoot.checkpoint.state import State
-from surefoot.checkpoint.tensors import DTYPE_NAMES, is_finite, plain, raw, shard_of
-from surefoot.checkpoint.tree import Tensors, encode
 from surefoot.errors import SurefootError
-from surefoot.folder.manifest import checksum
 from surefoot.folder.staging import Blob
 from surefoot.group import Group
+from surefoot.state import identities, kinds
+from surefoot.state.state import State
+from surefoot.state.tensors import DTYPE_NAMES, is_finite, plain, raw, shard_of
+from surefoot.state.tree import Tensors, encode
+from surefoot.storage.content import checksum
 
 ON_DEVICE = "_frozen"
 """The checksums that a device computed of frozen parts."""

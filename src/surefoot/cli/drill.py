@@ -17,7 +17,7 @@ import tempfile
 from pathlib import Path
 
 from surefoot.cli import output
-from surefoot.drill.drill import PLACEHOLDER, Drill
+from surefoot.debug.drill import PLACEHOLDER, Drill
 from surefoot.errors import SurefootError
 
 

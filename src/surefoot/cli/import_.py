@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     source = paths.existing(args.source, "The checkpoint")
 
-    from surefoot.checkpoint.importing.importer import import_checkpoint
+    from surefoot.convert.importing.importer import import_checkpoint
 
     output.show_notices()
     out = os.path.expanduser(args.out)

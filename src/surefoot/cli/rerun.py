@@ -13,8 +13,7 @@ from typing import Any
 from surefoot.cli import output, steering
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.folder.amendments import Amendments
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import reached, stored_info
+from surefoot.folder.folder import RunFolder, reached, stored_info
 from surefoot.folder.records import RunInfo
 
 

@@ -22,8 +22,7 @@ from surefoot.folder.amendments import (
     amend,
     require_amendable,
 )
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import reached, stored_info
+from surefoot.folder.folder import RunFolder, reached, stored_info
 from surefoot.folder.records import RunInfo
 
 

@@ -14,11 +14,10 @@ from typing import Any
 from surefoot.cli import output
 from surefoot.folder import clock
 from surefoot.folder.amendments import Amendment
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import stored_info
+from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.records import RunInfo
+from surefoot.folder.stages import differing, runs_in
 from surefoot.folder.status import status
-from surefoot.folder.sweeps import differing, runs_in
 
 _CHECKPOINTS_SHOWN = 8
 _MOST_SETTINGS = 8

@@ -11,10 +11,10 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, Validat
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from surefoot.errors import SurefootError
-from surefoot.folder.layout import LOCK
-from surefoot.folder.local import LocalStore, write_all
-from surefoot.folder.lock import Lock
-from surefoot.folder.store import explained
+from surefoot.storage.layout import LOCK
+from surefoot.storage.local import LocalStore, write_all
+from surefoot.storage.lock import Lock
+from surefoot.storage.store import explained
 
 MANIFEST = "tokens.json"
 TOKENIZER = "tokenizer"

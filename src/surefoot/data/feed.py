@@ -1,4 +1,4 @@
-"""What every feed does, and the settings that it is opened with."""
+"""A run's batches: what a feed yields, the cursor that it resumes from, and how far it goes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator
@@ -7,7 +7,92 @@ from typing import Any
 
 import torch
 
-from surefoot.data.batch import Batch, Cursor
+from surefoot.arguments import count
+
+StepsIn = Callable[[int], int | None]
+"""How many steps an epoch has, if that is known."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cursor:
+    """A place in the data, between two batches."""
+
+    epoch: int = 0
+    batch: int = 0
+    """Batches done in this epoch."""
+    sample: int | None = 0
+    """Samples done in this epoch. None: derive it from `batch`, rolling into later epochs."""
+    stream: Any = None
+    """This process's stream state, if the stream has one. It may be set at an epoch's start."""
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    """What goes through the model at once."""
+
+    index: int
+    """Its place in the global batch. Stand-ins are numbered after all real micro-batches."""
+    data: Any
+    samples: int
+    """0 marks a stand-in: real samples, which an idle process runs at weight 0."""
+    moved: Any = None
+    """A copy of `data` on the device, if it was made early."""
+
+    def take(self) -> Any:
+        """The copy on the device, once, so that its memory is freed after use. Else `data`."""
+        moved, self.moved = self.moved, None
+        return self.data if moved is None else moved
+
+
+@dataclass(slots=True)
+class Batch:
+    """This process's part of one step's samples."""
+
+    epoch: int
+    number: int
+    """Its place in the epoch, from 0."""
+    micro_batches: list[MicroBatch]
+    """A contiguous block of the global ones, then stand-ins: as many on every process."""
+    count: int
+    """Real micro-batches over all processes."""
+    samples: int
+    """Samples over all processes."""
+    indices: list[Any] | None
+    """The samples of all processes. None where each process picks its own, as streams do."""
+    last: bool
+    """Whether it ends its epoch."""
+    after: Cursor
+    tokens: int = 0
+    """Over all processes, if the data set says how many a sample holds. For progress only."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """How far the whole run goes: to whichever limit comes first."""
+
+    steps: int | None
+    epochs: int | None
+
+    @classmethod
+    def of(cls, steps: object, epochs: object) -> "Target":
+        if steps is None and epochs is None:
+            return cls(None, 1)
+        return cls(count("steps", steps, least=0), count("epochs", epochs, least=0))
+
+    def reached(self, step: int, cursor: Cursor) -> bool:
+        return (self.steps is not None and step >= self.steps) or (
+            self.epochs is not None and cursor.epoch >= self.epochs
+        )
+
+    def total_steps(self, steps_in: StepsIn, surplus: int = 0) -> int | None:
+        """The steps of the whole run, unless they depend on a stream of unknown length."""
+        total = surplus
+        for epoch in range(self.epochs or 0):
+            steps = steps_in(epoch)
+            if steps is None or (self.steps is not None and total + steps >= self.steps):
+                return self.steps
+            total += steps
+        return self.steps if self.epochs is None else total
 
 
 @dataclass(frozen=True)

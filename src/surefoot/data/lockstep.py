@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from surefoot.data.batch import Batch, Cursor, MicroBatch
+from surefoot.data.feed import Batch, Cursor, MicroBatch
 from surefoot.data.nested import copied, pinned
 from surefoot.group import Group
 

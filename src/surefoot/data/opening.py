@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from surefoot.data.batch import Batch, Cursor
-from surefoot.data.feed import Feed, Loading
+from surefoot.data.feed import Batch, Cursor, Feed, Loading
 from surefoot.data.loaders import differs_between_processes, open_loader
 from surefoot.data.permutation import Indices
 from surefoot.data.planned import PlannedFeed

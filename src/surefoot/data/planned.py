@@ -4,8 +4,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-from surefoot.data.batch import Batch, Cursor, MicroBatch
-from surefoot.data.feed import Feed, Loading
+from surefoot.data.feed import Batch, Cursor, Feed, Loading, MicroBatch
 from surefoot.data.identity import identity, indices_digest
 from surefoot.data.mix import Mix
 from surefoot.data.nested import pinned

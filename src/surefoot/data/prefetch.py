@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from surefoot.data.batch import Batch, Cursor
-from surefoot.data.feed import Feed
+from surefoot.data.feed import Batch, Cursor, Feed
 from surefoot.data.nested import map_leaves, pinned
 
 MOVED_BYTES = 2**28

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import SubsetRandomSampler
 
-from surefoot.data.batch import Batch, Cursor
-from surefoot.data.feed import Feed, Loading
+from surefoot.data.feed import Batch, Cursor, Feed, Loading
 from surefoot.data.identity import identity, indices_digest
 from surefoot.data.lockstep import Share, in_lockstep
 from surefoot.data.nested import rows

@@ -8,8 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from surefoot.data.batch import Batch, Cursor
-from surefoot.data.feed import Feed, Loading
+from surefoot.data.feed import Batch, Cursor, Feed, Loading
 from surefoot.data.identity import identity
 from surefoot.data.lockstep import Share, in_lockstep
 from surefoot.data.nested import digest

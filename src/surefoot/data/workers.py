@@ -5,6 +5,7 @@ killed parent by seconds, and cannot be told an epoch or a stream's state.
 """
 
 import contextlib
+import io
 import multiprocessing
 import os
 import pickle
@@ -18,6 +19,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing import util
 from multiprocessing.connection import Connection, wait
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -25,7 +27,6 @@ import torch
 from surefoot import _torch
 from surefoot.data.seeds import Purpose, derive, reseed
 from surefoot.data.source import set_epoch
-from surefoot.data.transfer import pack
 from surefoot.errors import TrainingError
 from surefoot.lifetime import die_with_parent
 
@@ -36,6 +37,8 @@ T = TypeVar("T")
 _STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
+_INLINE_BYTES = 256 * 1024
+"""Sharing a tensor takes a socket handshake, which costs more than copying this many bytes."""
 
 
 class Handler(Protocol):
@@ -224,3 +227,31 @@ def _portable(error: Exception, worker: int) -> Exception:
         error = TrainingError(f"Loading a batch failed: {error!r}")
     error.add_note(note)
     return error
+
+
+def pack(value: Any) -> bytes:
+    """A pickle that holds small tensors itself, and refers to large ones in shared memory."""
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+class _Pickler(ForkingPickler):
+    def reducer_override(self, value: Any) -> Any:
+        if (
+            type(value) is torch.Tensor
+            and value.is_cpu
+            and value.layout is torch.strided
+            and not (value.is_nested or value.is_quantized or value.requires_grad)
+            and not (value.is_conj() or value.is_neg())
+            and value.is_contiguous()
+            and 0 < value.nbytes <= _INLINE_BYTES
+        ):
+            content = value.as_strided((value.numel(),), (1,)).view(torch.uint8).numpy()
+            return _rebuild, (bytearray(content.data), value.dtype, tuple(value.shape))
+        return NotImplemented
+
+
+def _rebuild(content: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    # The clone has torch's alignment, on which the bits of a matrix product can depend.
+    return torch.frombuffer(content, dtype=dtype).view(shape).clone()

@@ -9,19 +9,18 @@ from typing import Any
 
 from surefoot.arguments import count
 from surefoot.errors import SurefootError, nearest
-from surefoot.folder import layout
 from surefoot.folder.amendments import (
     COOLDOWN,
     Amendment,
     Amendments,
     require_amendable,
 )
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import stored_info
+from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import Origin, RunInfo
 from surefoot.folder.stages import Location, read_stages, stage_location, started, write_stages
-from surefoot.folder.store import explained
+from surefoot.storage import layout
+from surefoot.storage.store import explained
 
 log = logging.getLogger("surefoot")
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from surefoot.folder import layout
 from surefoot.folder.folder import RunFolder
+from surefoot.storage import layout
 
 PARTS = {
     "kept": "kept steps",

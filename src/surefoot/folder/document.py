@@ -1,37 +1,12 @@
 """JSON files that carry a format version and their own checksum."""
 
 import json
-import math
 from typing import Any
 
-import xxhash
-
 from surefoot.errors import StorageError, SurefootError
+from surefoot.storage.content import MAX_BYTES, Invalid, checksum, parse_json
 
 FORMAT = 1
-MAX_BYTES = 256 << 20
-
-
-class Invalid(Exception):
-    """Stored content breaks the format. The caller knows the file, and raises Damage."""
-
-
-def checksum(buffer: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(buffer)
-
-
-def _finite(text: str) -> float:
-    value = float(text)
-    if not math.isfinite(value):
-        raise ValueError(f"{text} is not a finite number")
-    return value
-
-
-def parse_json(data: bytes | bytearray) -> Any:
-    try:
-        return json.loads(data, parse_constant=_finite, parse_float=_finite)
-    except (ValueError, RecursionError) as error:
-        raise Invalid(f"it is not valid JSON ({error})") from None
 
 
 def _compact(content: dict[str, Any]) -> bytes:

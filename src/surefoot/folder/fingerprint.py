@@ -6,8 +6,9 @@ import xxhash
 
 from surefoot.folder import tiles
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.manifest import ITEM_SIZES, Manifest, TensorRecord, checksum
+from surefoot.folder.manifest import ITEM_SIZES, Manifest, TensorRecord
 from surefoot.folder.reader import BUFFER_BYTES, Reader
+from surefoot.storage.content import checksum
 
 
 def fingerprint(folder: RunFolder, manifest: Manifest, entry: str = "model") -> str:

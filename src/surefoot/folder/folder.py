@@ -1,5 +1,6 @@
 """A run folder: its settings, checkpoints and logs, on a file system or in an object store."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Collection, Iterable
@@ -8,23 +9,24 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.errors import Damage, StorageError, SurefootError
-from surefoot.folder import disk, document, layout, ownership
-from surefoot.folder.document import Invalid
-from surefoot.folder.layout import step_path
-from surefoot.folder.locations import open_store
-from surefoot.folder.lock import Lock
+from surefoot.folder import document
 from surefoot.folder.logs import EventLog, MetricsLog
 from surefoot.folder.manifest import Manifest, decode, encode
 from surefoot.folder.reader import Reader, reading
-from surefoot.folder.records import BestSteps
+from surefoot.folder.records import BestSteps, RunInfo
 from surefoot.folder.staging import Staging
 from surefoot.folder.step_records import StepRecords
-from surefoot.folder.store import MISSING, explained
 from surefoot.folder.tensorfile import Blob, TensorFile
-
-__all__ = ["Aside", "Blob", "RunFolder", "Staging"]
+from surefoot.storage import disk, layout, ownership
+from surefoot.storage.content import Invalid
+from surefoot.storage.layout import step_path
+from surefoot.storage.locations import open_store
+from surefoot.storage.lock import Lock
+from surefoot.storage.store import MISSING, explained
 
 log = logging.getLogger("surefoot")
+
+__all__ = ["Aside", "Blob", "RunFolder", "Staging"]
 
 
 @dataclass(frozen=True)
@@ -291,3 +293,30 @@ class RunFolder:
         self.require_own()
         self.metrics.sync(whole=last)
         self.events.sync(whole=last)
+
+
+def stored_info(folder: RunFolder) -> RunInfo | None:
+    """run.json, or else a checkpoint's copy of it."""
+    return readable_info(folder) or copied_info(folder)
+
+
+def reached(folder: RunFolder) -> int:
+    """The last step that was logged or saved."""
+    return max([folder.metrics.tail().get("step", 0), *folder.steps()])
+
+
+def readable_info(folder: RunFolder) -> RunInfo | None:
+    with contextlib.suppress(Damage):
+        content = folder.read_info()
+        if content is not None and "settings" in content:
+            return RunInfo.of(content)
+    return None
+
+
+def copied_info(folder: RunFolder) -> RunInfo | None:
+    """The copy of run.json in the newest manifest that can be read."""
+    for step in reversed(folder.steps()):
+        with contextlib.suppress(Damage):
+            if info := folder.manifest(step).record.info:
+                return info
+    return None

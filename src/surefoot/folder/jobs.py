@@ -2,8 +2,7 @@
 
 import os
 
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import stored_info
+from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.stages import Location, read_stages, stage_location
 from surefoot.supervision import supervisor
 

@@ -10,11 +10,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from surefoot.folder import disk
-from surefoot.folder.document import Invalid
-from surefoot.folder.local import FileSource, make_folder, write_all
-from surefoot.folder.segments import Joined, Segments
-from surefoot.folder.store import MISSING, Source, Store, explained, failure
+from surefoot.storage import disk
+from surefoot.storage.content import Invalid
+from surefoot.storage.local import FileSource, make_folder, write_all
+from surefoot.storage.segments import Joined, Segments
+from surefoot.storage.store import MISSING, Source, Store, explained, failure
 
 log = logging.getLogger("surefoot")
 

@@ -5,11 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from surefoot.folder import document
-from surefoot.folder.document import FORMAT, Invalid, checksum
-from surefoot.folder.layout import MANIFEST, is_plain_name
 from surefoot.folder.records import CheckpointRecord
-
-__all__ = ["FORMAT", "ITEM_SIZES", "FileRecord", "Manifest", "Piece", "TensorRecord", "checksum"]
+from surefoot.storage.content import Invalid
+from surefoot.storage.layout import MANIFEST, is_plain_name
 
 # Bytes an element, by safetensors' name for the type.
 ITEM_SIZES = {

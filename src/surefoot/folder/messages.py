@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.store import explained
+from surefoot.storage.store import explained
 
 _REQUEST = re.compile(r"\.surefoot-request-(save|stop|set)-[0-9a-f]{16}")
 

@@ -7,11 +7,11 @@ from functools import cached_property
 import xxhash
 
 from surefoot.errors import Damage, SurefootError
-from surefoot.folder.document import Invalid
-from surefoot.folder.layout import step_path
 from surefoot.folder.manifest import ITEM_SIZES, Manifest, Piece
-from surefoot.folder.store import MISSING, Source, Store, failure
 from surefoot.folder.tensorfile import read_index
+from surefoot.storage.content import Invalid
+from surefoot.storage.layout import step_path
+from surefoot.storage.store import MISSING, Source, Store, failure
 
 BUFFER_BYTES = 1 << 20
 _MAX_OPEN = 64  # a checkpoint has a file for each process that wrote it

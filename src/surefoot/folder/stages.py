@@ -1,16 +1,18 @@
-"""A folder of several runs, one sub-folder each, listed in order in stages.json."""
+"""Folders of several runs: the stages that stages.json lists in order, and sweeps."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from surefoot.errors import Damage, SurefootError
-from surefoot.folder import ownership
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.layout import STAGES, is_plain_name
-from surefoot.folder.store import explained
+from surefoot.storage import layout, ownership
+from surefoot.storage.layout import STAGES, is_plain_name
+from surefoot.storage.store import explained
 
 Location = str | os.PathLike[str]
+_DEEPEST = 3  # as Hydra's multirun/DATE/TIME/N
 
 
 def write_stages(
@@ -62,3 +64,48 @@ def _are_names(names: Any) -> bool:
         and all(map(is_plain_name, names))
         and 0 < len(names) == len(set(names))
     )
+
+
+def runs_in(location: str) -> list[str]:
+    """The runs under a folder that is not one itself. Otherwise the folder, run or not."""
+    return list(_search(location, _DEEPEST)) or [location]
+
+
+def _search(location: str, depth: int) -> Iterator[str]:
+    store = RunFolder(location).store
+    with explained("read", location):
+        names = store.names()
+        if layout.STAGES in names or ownership.holds_run(store, names):
+            yield location
+            return
+        files = store.sizes("") if names else {}
+    for name in sorted(names, key=lambda name: (len(name) if name.isdecimal() else 0, name)):
+        if depth and name not in files and not name.startswith("."):
+            yield from _search(stage_location(location, name), depth - 1)
+
+
+def flattened(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each setting's dotted name and JSON. As JSON, 1 is not "1"."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from flattened(item, f"{path}.{key}" if path else str(key))
+    elif value is not None:
+        yield path, json.dumps(value, sort_keys=True)
+
+
+def differing(settings: Sequence[Any]) -> dict[str, list[str | None]]:
+    """Each setting that differs, with its JSON in each run.
+
+    One is left out if an earlier one has the same values, as the optimizer's rate has the config's.
+    """
+    flat = [dict(flattened(each)) for each in settings]
+    keys = dict.fromkeys(key for each in flat for key in each)
+    found: dict[str, list[str | None]] = {}
+    for key in keys:
+        values = [each.get(key) for each in flat]
+        is_users = key.startswith("config.") or key == "seed"
+        if len(set(values)) > 1 and (is_users or values not in found.values()):
+            found[key] = values
+    return found

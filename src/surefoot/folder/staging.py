@@ -5,11 +5,11 @@ import errno
 from collections.abc import Callable, Iterable
 
 from surefoot.errors import StorageError
-from surefoot.folder.document import checksum
-from surefoot.folder.layout import is_plain_name, step_path
 from surefoot.folder.manifest import FileRecord, Manifest, encode
-from surefoot.folder.store import MISSING, Content, Store, explained
 from surefoot.folder.tensorfile import Blob, TensorFile
+from surefoot.storage.content import checksum
+from surefoot.storage.layout import is_plain_name, step_path
+from surefoot.storage.store import MISSING, Content, Store, explained
 
 __all__ = ["Blob", "Staging"]
 

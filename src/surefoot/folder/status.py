@@ -8,15 +8,15 @@ from typing import Any
 from surefoot.errors import Damage
 from surefoot.folder import clock, crashes
 from surefoot.folder.amendments import Amendments
-from surefoot.folder.document import Invalid
 from surefoot.folder.fingerprint import fingerprint
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.layout import step_path
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.reader import reading
 from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import Location, read_stages, stage_location, started
-from surefoot.folder.store import explained
+from surefoot.storage.content import Invalid
+from surefoot.storage.layout import step_path
+from surefoot.storage.store import explained
 
 _ROUTINE = ("checkpoint", "timing", "skip")
 

@@ -10,12 +10,13 @@ from collections.abc import Callable
 from threading import Thread
 
 from surefoot.errors import StorageError
-from surefoot.folder import disk, document
-from surefoot.folder.document import Invalid
-from surefoot.folder.layout import CHECKS, TEMPORARY
-from surefoot.folder.local import write_all
+from surefoot.folder import document
 from surefoot.folder.records import StepRecord
-from surefoot.folder.store import Store, explained
+from surefoot.storage import disk
+from surefoot.storage.content import Invalid
+from surefoot.storage.layout import CHECKS, TEMPORARY
+from surefoot.storage.local import write_all
+from surefoot.storage.store import Store, explained
 
 # The newest checkpoint may not be committed yet, and the one before it may turn out damaged.
 _KEPT = 3

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import xxhash
 
-from surefoot.folder.disk import Bytes
-from surefoot.folder.document import Invalid, checksum, parse_json
 from surefoot.folder.manifest import ITEM_SIZES, FileRecord
-from surefoot.folder.store import CHUNK_BYTES, Source
+from surefoot.storage.content import Invalid, checksum, parse_json
+from surefoot.storage.disk import Bytes
+from surefoot.storage.store import CHUNK_BYTES, Source
 
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 

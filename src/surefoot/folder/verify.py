@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from surefoot.errors import Damage
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.layout import CHECKPOINTS, INFO, step_path
 from surefoot.folder.stages import Location, read_stages, stage_location, started
+from surefoot.storage.layout import CHECKPOINTS, INFO, step_path
 
 
 @dataclass

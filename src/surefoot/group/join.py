@@ -1,17 +1,17 @@
-"""Finding the processes that this one was started with."""
+"""Finding the processes that this one was started with, and a GPU for each."""
 
 import atexit
 import logging
 import os
+import socket
 import sys
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from surefoot.errors import SurefootError
+from surefoot.errors import SurefootError, counted
 from surefoot.group.group import Group, ProcessGroup
-from surefoot.group.launchers import refuse_bare_slurm_tasks
 from surefoot.group.store import open_store, shares_agent_store
 from surefoot.group.watch import backend_timeout
 from surefoot.supervision import supervisor
@@ -104,3 +104,37 @@ def _leave(group: ProcessGroup, pid: int, *, destroy: bool) -> None:
 def lost_a_process() -> bool:
     """Whether this process has failed because another did."""
     return _joined is not None and _joined[1].broken
+
+
+def refuse_bare_slurm_tasks() -> None:
+    """Tasks that srun starts know nothing of each other, and would fight over the folder."""
+    env = os.environ
+    # A batch script sees its job's task count too, though it runs once.
+    fallback = "1" if env.get("ENVIRONMENT") == "BATCH" else env.get("SLURM_NTASKS", "1")
+    tasks = env.get("SLURM_STEP_NUM_TASKS", fallback)
+    if "SLURM_PROCID" in env and tasks != "1" and env.get("WORLD_SIZE") != "1":
+        raise SurefootError(
+            f"Slurm started {tasks} tasks, but not through a launcher such as torchrun, so each "
+            "would train alone. Start them as `srun surefoot run SCRIPT`. If each task is a run "
+            "of its own, in a folder of its own, set WORLD_SIZE=1."
+        )
+
+
+def refuse_shared_gpus(group: Group, device: torch.device) -> None:
+    """NCCL would fail at the first collective, with a message that names no way out."""
+    if device.type != "cuda" or group.size == 1:
+        return
+    # A scheduler may show each process its own GPU alone, as number 0.
+    identity = str(getattr(torch.cuda.get_device_properties(device), "uuid", ""))
+    visible, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
+    places = group.gather((socket.gethostname(), visible, count, identity, device.index))
+    first: dict[tuple[object, ...], int] = {}
+    for rank, place in enumerate(places):
+        if first.setdefault(place, rank) != rank:
+            host, _, count, _, index = place
+            processes = sum(other[0] == host for other in places)
+            raise SurefootError(
+                f"Ranks {first[place]} and {rank} would share GPU {index} of {host}, which runs "
+                f"{processes} processes and shows them {counted(count, 'GPU')}. Start one process "
+                f'for each GPU (--nproc {count}), or pass device="cpu".'
+            )

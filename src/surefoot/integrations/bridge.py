@@ -28,7 +28,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot.checkpoint.state import State
 from surefoot.data import Batch, Cursor, Feed, Loading, Purpose, Target, open_feed, reseed
 from surefoot.data.seeds import reseed_in_epoch, undisturbed
 from surefoot.errors import TrainingError
@@ -38,11 +37,12 @@ from surefoot.integrations.entries import Modes
 from surefoot.integrations.guard import GradientGuard
 from surefoot.integrations.keywords import Keywords
 from surefoot.integrations.loaders import as_given
-from surefoot.run.gradients import Gradients
 from surefoot.run.resume import Work
 from surefoot.run.session import Session
 from surefoot.run.survey import resolve_seed, starts_over
 from surefoot.run.wrappers import check_wrappers
+from surefoot.state.gradients import Gradients
+from surefoot.state.state import State
 from surefoot.trainer.guard import MOST_SKIPS_IN_A_ROW
 
 
@@ -190,7 +190,7 @@ class Bridge(ExitStack):
     def _undo_hooks(self) -> None:
         """Restore again. The checkpoint already holds what the hooks did on an earlier start."""
         checkpoints = self.session.checkpoints
-        checkpoints.restore(checkpoints.newest_sound(self.session.step), self.session.info)
+        self.session.restore(checkpoints.newest_sound(self.session.step))
         self.session.log.drop_step()
 
     # Stepping

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from surefoot.checkpoint.state import Entry, State
-from surefoot.checkpoint.tree import materialise
 from surefoot.group import Group
-from surefoot.run.gradients import Gradients
+from surefoot.state.gradients import Gradients
+from surefoot.state.state import Entry, State
+from surefoot.state.tree import materialise
 
 
 class FrameworkState(Entry):

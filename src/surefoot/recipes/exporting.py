@@ -12,10 +12,9 @@ from typing import Any
 import torch
 
 from surefoot import recipes
-from surefoot.checkpoint import pretrained
-from surefoot.checkpoint.exporting import exporter
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import stored_info
+from surefoot.convert import pretrained
+from surefoot.convert.exporting import exporter
+from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.records import RunInfo
 
 log = logging.getLogger("surefoot")

@@ -24,16 +24,15 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import xxhash
 
 from surefoot.errors import SurefootError
-from surefoot.folder import layout, ownership
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import stored_info
+from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import stage_location, started, write_stages
 from surefoot.folder.status import status
-from surefoot.folder.store import explained
 from surefoot.recipes.files import digest
 from surefoot.recipes.settings import CommonSettings
 from surefoot.recipes.stored import stored_extra
+from surefoot.storage import layout, ownership
+from surefoot.storage.store import explained
 
 if TYPE_CHECKING:
     from surefoot.group import Group

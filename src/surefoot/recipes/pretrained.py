@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import surefoot
-from surefoot.checkpoint.pretrained import without_code as without_code
+from surefoot.convert.pretrained import without_code as without_code
 from surefoot.errors import SurefootError, need
 from surefoot.recipes.files import Column
 

@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from surefoot.checkpoint.exporting import tokenizer
+from surefoot.convert import tokenizer
 from surefoot.folder.folder import RunFolder
 from surefoot.recipes.pretrained import Pretrained
 

@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from surefoot.errors import Damage, SurefootError
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import stored_info
+from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import read_stages, stage_location, started, write_stages
 from surefoot.recipes.settings import CommonSettings

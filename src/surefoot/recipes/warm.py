@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 import surefoot
 from surefoot import recipes
-from surefoot.checkpoint.importing.matching import is_run
-from surefoot.checkpoint.importing.reading import read_checkpoint
+from surefoot.convert.importing.reading import read_checkpoint
+from surefoot.convert.weights import is_run
 from surefoot.recipes.job import Job, S
 
 log = logging.getLogger("surefoot")

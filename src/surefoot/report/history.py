@@ -12,8 +12,7 @@ from surefoot.errors import Damage, SurefootError
 from surefoot.folder import clock
 from surefoot.folder.amendments import Amendments
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.stages import read_stages, stage_location, started
-from surefoot.folder.sweeps import runs_in
+from surefoot.folder.stages import read_stages, runs_in, stage_location, started
 from surefoot.report.curves import Curve, read_curves
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from surefoot.errors import counted
 from surefoot.folder import clock
-from surefoot.folder.sweeps import flattened
+from surefoot.folder.stages import flattened
 from surefoot.report.charts import run_label
 from surefoot.report.history import History, amount, without_passwords
 from surefoot.report.markup import Html, duration, join, number, row, table, tag

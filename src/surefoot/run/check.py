@@ -9,16 +9,16 @@ import warnings
 from dataclasses import dataclass, replace
 from typing import Any
 
-from surefoot.checkpoint.state import State
 from surefoot.data import Batch
 from surefoot.data.nested import digest
 from surefoot.errors import SurefootError, TrainingError
-from surefoot.folder.manifest import checksum
 from surefoot.folder.records import StepRecord, Verdict
 from surefoot.folder.step_records import StepRecords
 from surefoot.group import Group
 from surefoot.run.digests import GRADIENTS, state_digests
 from surefoot.run.resume import Plan
+from surefoot.state.state import State
+from surefoot.storage.content import checksum
 
 BATCH = "_batch"  # no entry of the user's starts with an underscore
 _WORDS = {BATCH: "batch", GRADIENTS: "gradients"}

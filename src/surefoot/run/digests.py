@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from surefoot.checkpoint import own
-from surefoot.checkpoint.checksums import checksums
 from surefoot.checkpoint.snapshot import Part, take
-from surefoot.checkpoint.state import State
-from surefoot.folder.manifest import checksum
+from surefoot.state.checksums import checksums
+from surefoot.state.state import State
+from surefoot.storage.content import checksum
 
 GRADIENTS = "_gradients"
 _PENDING = f"{GRADIENTS}/pending/"

@@ -5,10 +5,10 @@ import time
 
 from surefoot.data import Cursor
 from surefoot.group import Topology
+from surefoot.run.log import RunLog
 from surefoot.run.options import Options
 from surefoot.run.progress import Progress
 from surefoot.run.resume import Plan
-from surefoot.run.run_log import RunLog
 from surefoot.run.signals import Watchdog
 
 log = logging.getLogger("surefoot")

@@ -17,9 +17,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from surefoot import _torch
-from surefoot.checkpoint.state import Entry, State
 from surefoot.data import Batch
 from surefoot.data.nested import map_leaves
+from surefoot.state.state import Entry, State
 
 _ADD_IT = "Add it to state=, before the run starts."
 _READS_AHEAD = (

@@ -10,14 +10,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
-from surefoot.checkpoint.saver import NonFinite
+from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Batch, Feed, Loading, Purpose, Target, open_feed, reseed
 from surefoot.errors import SurefootError, TrainingError
-from surefoot.run.gradients import Gradients
 from surefoot.run.requests import Requests
 from surefoot.run.resume import Plan, Work, cannot_branch, cannot_extend
 from surefoot.run.scoring import ScoreWatch
 from surefoot.run.session import Session
+from surefoot.state.gradients import Gradients
 
 EPOCH_FORM = """
     for epoch in run.epochs(3):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.arguments import as_json, choice, count, required, seconds
-from surefoot.checkpoint.best import Goal
-from surefoot.checkpoint.exporting.tokenizer import pack
-from surefoot.checkpoint.tiers import Saving
+from surefoot.checkpoint.disk import Saving
+from surefoot.checkpoint.retention import Goal
+from surefoot.convert.tokenizer import pack
 from surefoot.errors import SurefootError
 from surefoot.run.changeable import parse_patterns
-from surefoot.run.trackers import Spec, parse_trackers
+from surefoot.trackers import Spec, parse_trackers
 
 
 @dataclass(frozen=True)

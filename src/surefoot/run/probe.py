@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot.checkpoint.modules import bare_key
-from surefoot.checkpoint.state import State
-from surefoot.checkpoint.tensors import is_distributed, is_finite, shard_of
 from surefoot.data.nested import map_leaves
+from surefoot.state.modules import bare_key
+from surefoot.state.state import State
+from surefoot.state.tensors import is_distributed, is_finite, shard_of
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from surefoot.checkpoint.state import State
 from surefoot.data import Batch
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
@@ -14,9 +13,10 @@ from surefoot.group import Topology
 from surefoot.run.check import StepCheck, report
 from surefoot.run.inbox import Inbox
 from surefoot.run.lapses import Lapses
+from surefoot.run.log import RunLog
 from surefoot.run.resume import Plan
-from surefoot.run.run_log import RunLog
 from surefoot.run.settings import COMPILED_BY_HISTORY, VARYING_SHAPES, can_repeat
+from surefoot.state.state import State
 
 log = logging.getLogger("surefoot")
 

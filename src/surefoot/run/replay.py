@@ -13,7 +13,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from surefoot.checkpoint.state import State
 from surefoot.data import Batch
 from surefoot.errors import Stopped, SurefootError
 from surefoot.folder.folder import RunFolder
@@ -22,6 +21,7 @@ from surefoot.folder.status import status
 from surefoot.group import Group
 from surefoot.run.options import Cadence, Options, replay_folder
 from surefoot.run.probe import Probe
+from surefoot.state.state import State
 
 
 class Replay:

@@ -11,20 +11,20 @@ from typing import Any
 import torch
 
 from surefoot.arguments import required
-from surefoot.checkpoint.saver import NonFinite
-from surefoot.checkpoint.state import State
+from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Loading, Purpose, Target, in_order, reseed
 from surefoot.data.seeds import undisturbed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.group import Topology, has_process_group, join
-from surefoot.run.gradients import Gradients
 from surefoot.run.loop import EPOCH_FORM, Loop
 from surefoot.run.options import parse_options
 from surefoot.run.session import Session
 from surefoot.run.survey import resolve_seed
 from surefoot.run.unsaved import Rebinding
 from surefoot.run.wrappers import check_wrappers
+from surefoot.state.gradients import Gradients
+from surefoot.state.state import State
 
 
 class Run:

@@ -7,8 +7,8 @@ from difflib import get_close_matches
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.tensors import shard_of
 from surefoot.run.session import Session
+from surefoot.state.tensors import shard_of
 
 _SAMPLED = 8
 

@@ -21,11 +21,12 @@ from dataclasses import replace
 from typing import Any
 
 import surefoot
-from surefoot.checkpoint.best import Best
-from surefoot.checkpoint.exporting import tokenizer
-from surefoot.checkpoint.exporting.describe import describe
-from surefoot.checkpoint.manager import CheckpointManager
-from surefoot.checkpoint.saver import Unsound
+from surefoot.checkpoint.manager import Checkpoint, CheckpointManager
+from surefoot.checkpoint.retention import Best
+from surefoot.checkpoint.writer import Unsound
+from surefoot.convert import tokenizer
+from surefoot.convert.pretrained import describe
+from surefoot.convert.warm_start import WarmStart
 from surefoot.data import PLAN_VERSION, Batch, Cursor, Purpose, Target, reseed
 from surefoot.data.seeds import deterministic_kernels
 from surefoot.errors import Stopped, SurefootError
@@ -39,6 +40,7 @@ from surefoot.run import resume
 from surefoot.run.drilled import DrillPause
 from surefoot.run.heartbeat import Heartbeat
 from surefoot.run.inbox import Inbox
+from surefoot.run.log import RunLog
 from surefoot.run.options import Options
 from surefoot.run.place import place_in_data
 from surefoot.run.progress import show_notices
@@ -47,7 +49,6 @@ from surefoot.run.recovery import Recovery
 from surefoot.run.replay import Replay, forbid_training
 from surefoot.run.requests import NOTHING, TIME_LIMIT_STATUS, Requests
 from surefoot.run.resume import Found, Plan, Refusal, Wanted, Work, plan_resume
-from surefoot.run.run_log import RunLog
 from surefoot.run.save_schedule import SaveSchedule
 from surefoot.run.settings import as_built, environment
 from surefoot.run.step_end import StepEnd, decide
@@ -105,6 +106,7 @@ class Session:
         self._asked = NOTHING
         self._batch: Batch | None = None
         self._announced = False
+        self._warm_start: WarmStart | None = None
         self._undo = contextlib.ExitStack()
 
     # Starting
@@ -160,12 +162,19 @@ class Session:
             self._save(block=True)
         else:
             assert self._checkpoint is not None
-            mismatches = self.checkpoints.restore(self._checkpoint, plan.info)
+            mismatches = self.restore(self._checkpoint)
             record = self._checkpoint.manifest.record
             self._schedule.carry_on(record.seconds, plan.info.failures)
             self._move_to(plan.step, plan.cursor, record)
             self._proof.restored(plan, record, mismatches)
         reseed(self.seed, 0, 1, Purpose.BUILD)
+
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        if not self.info.starts_at(checkpoint.step):
+            return self.checkpoints.restore(checkpoint)
+        state, writes = self.checkpoints.state, self.topology.writes
+        self._warm_start = self._warm_start or WarmStart(state, self.info, writes)
+        return self.checkpoints.restore(checkpoint, self._warm_start)
 
     def depends_on(self, **values: Any) -> None:
         """Name JSON values that a resume may change, and that may rightly change a step."""
@@ -417,7 +426,7 @@ class Session:
         checkpoint = self.checkpoints.newest_sound(at_most, copies=False)
         if missing := self.checkpoints.missing_references(checkpoint):
             raise SurefootError(resume.other_base(self.folder.location, missing).message)
-        self.checkpoints.restore(checkpoint, self.info)
+        self.restore(checkpoint)
         cursor = checkpoint.cursor
         if origin and origin.step == checkpoint.step and work and work.data:
             cursor, _ = place_in_data(cursor, origin, work.data, work.steps_in)

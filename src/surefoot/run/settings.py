@@ -13,11 +13,11 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from surefoot import _torch
 from surefoot.arguments import as_json
-from surefoot.checkpoint.optimizers import IMPLEMENTATION
 from surefoot.checkpoint.replicas import DRIFTING
-from surefoot.checkpoint.state import State
 from surefoot.errors import SurefootError
 from surefoot.folder.records import RunInfo
+from surefoot.state.optimizers import IMPLEMENTATION
+from surefoot.state.state import State
 
 VARYING_SHAPES = "compiled for varying shapes"
 COMPILED_BY_HISTORY = (

@@ -6,8 +6,7 @@ from dataclasses import replace
 import torch
 
 from surefoot.checkpoint.manager import Checkpoint, CheckpointManager
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import copied_info, readable_info, stored_info
+from surefoot.folder.folder import RunFolder, copied_info, readable_info, stored_info
 from surefoot.folder.jobs import may_start_over
 from surefoot.folder.records import RunInfo
 from surefoot.group import Group

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from surefoot.checkpoint.snapshot import check_storable
-from surefoot.checkpoint.state import State
 from surefoot.errors import SurefootError
+from surefoot.state.state import State
 
 log = logging.getLogger("surefoot")
 

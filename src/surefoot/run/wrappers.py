@@ -6,7 +6,7 @@ import warnings
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from surefoot.checkpoint.state import State
+from surefoot.state.state import State
 
 
 def check_wrappers(state: State, processes: int, *, had_group: bool) -> None:

@@ -10,8 +10,7 @@ from surefoot.arguments import positive
 from surefoot.data import Batch, MicroBatch
 from surefoot.group import Topology, join
 from surefoot.strategies.base import Strategy, adding_nothing_if
-from surefoot.strategies.exchange.buckets import BUCKET_BYTES
-from surefoot.strategies.exchange.reducer import Reducer
+from surefoot.strategies.reducer import BUCKET_BYTES, Reducer
 from surefoot.strategies.replicas import SavedBuffers, replicate
 from surefoot.strategies.values import Ending, Fit, Job, Started, Trainable
 

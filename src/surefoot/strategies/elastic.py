@@ -8,7 +8,7 @@ tree for its slice, and the slices are gathered.
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,13 +18,41 @@ from surefoot.data import Batch, MicroBatch
 from surefoot.errors import SurefootError
 from surefoot.group import Topology, join
 from surefoot.strategies.base import Strategy
-from surefoot.strategies.exchange.buckets import Bucket, partition
-from surefoot.strategies.exchange.tree_sum import Span, TreeSum
+from surefoot.strategies.reducer import Bucket, partition
 from surefoot.strategies.replicas import SavedBuffers, replicate
 from surefoot.strategies.values import Ending, Fit, Job, Started, Trainable
 
+T = TypeVar("T")
+
+Span = tuple[int, int]
+"""A subtree: its first leaf, and its width, a power of two that divides the first leaf's index."""
 # A sum of gradients: a buffer for each type of parameter, whose tail says which were used.
 Sum = list[Bucket]
+
+
+class TreeSum(Generic[T]):
+    """Takes subtrees from left to right, and adds each pair of siblings as soon as it has both.
+
+    It holds at most two values for each level of the tree.
+    """
+
+    def __init__(self, add: Callable[[T, T], T]) -> None:
+        self.nodes: list[tuple[Span, T]] = []
+        self._add = add
+
+    def push(self, span: Span, value: T) -> None:
+        start, width = span
+        while start % (2 * width) and self.nodes and self.nodes[-1][0] == (start - width, width):
+            value = self._add(self.nodes.pop()[1], value)
+            start, width = start - width, 2 * width
+        self.nodes.append(((start, width), value))
+
+    def total(self) -> T:
+        """The root, once every leaf from 0 on has been pushed."""
+        value = self.nodes.pop()[1]
+        while self.nodes:
+            value = self._add(self.nodes.pop()[1], value)
+        return value
 
 
 class Elastic(Strategy):

@@ -18,12 +18,11 @@ from surefoot.data import Batch, MicroBatch
 from surefoot.errors import SurefootError
 from surefoot.group import Topology, join
 from surefoot.strategies.base import Strategy, adding_nothing_if, total_norm
-from surefoot.strategies.exchange.reducer import Reducer
 from surefoot.strategies.initialise import Initialiser
 from surefoot.strategies.mesh import Layout
-from surefoot.strategies.mixed_precision import gathering_policy
+from surefoot.strategies.reducer import Reducer
 from surefoot.strategies.replicas import SavedBuffers, replicate
-from surefoot.strategies.sharded import Sharded
+from surefoot.strategies.sharded import Sharded, gathering_policy
 from surefoot.strategies.tensor_parallel import TensorParallel, styles
 from surefoot.strategies.values import Ending, Fit, Gradient, Job, Started, Trainable, Update
 

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from surefoot import _torch
-from surefoot.checkpoint.tensors import is_distributed
 from surefoot.errors import SurefootError
 from surefoot.group import Group
-from surefoot.strategies.exchange.buckets import BUCKET_BYTES, partition
+from surefoot.state.tensors import is_distributed
+from surefoot.strategies.reducer import BUCKET_BYTES, partition
 
 
 def replicate(model: nn.Module, group: Group, device: torch.device) -> None:

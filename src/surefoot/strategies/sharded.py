@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor
 
 from surefoot import _torch
@@ -26,6 +27,8 @@ _USED_WHILE_SHARDED = (
     "layers, and under fsdp it is then only a shard. Use "
     'strategy={"name": "fsdp", "blocks": False}, which gathers the whole model for each pass.'
 )
+# Autocast leaves these layers alone, and their kernels refuse bf16 weights beside fp32 values.
+_NEED_FP32 = (_torch.RunningNorm, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.PReLU)
 
 
 class _Root(nn.Module):
@@ -261,3 +264,24 @@ def _slots(modules: Any) -> list[tuple[Any, str, Tensor]]:
 
 def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in _torch.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def gathering_policy(model: nn.Module, precision: str) -> MixedPrecisionPolicy:
+    """Without this, autocast would keep a bf16 copy of every block until the backward pass."""
+    if precision != "bf16" or any(p.dtype == torch.float64 for p in model.parameters()):
+        return MixedPrecisionPolicy()
+    for module in model.modules():
+        if isinstance(module, _NEED_FP32):
+            module.register_forward_pre_hook(_widen)
+            module.register_forward_hook(_put_back, always_call=True)
+    return MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+
+
+def _widen(module: nn.Module, *_: Any) -> None:
+    # An ordinary attribute hides the parameter of the same name, and leaves FSDP's own in place.
+    vars(module).update({name: p.float() for name, p in module.named_parameters(recurse=False)})
+
+
+def _put_back(module: nn.Module, *_: Any) -> None:
+    for name, _parameter in module.named_parameters(recurse=False):
+        vars(module).pop(name, None)

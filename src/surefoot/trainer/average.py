@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from surefoot.checkpoint.modules import bare_key
-from surefoot.checkpoint.state import Entry
 from surefoot.errors import SurefootError
+from surefoot.state.modules import bare_key
+from surefoot.state.state import Entry
 from surefoot.strategies.values import Trainable
-from surefoot.trainer.combined import members
+from surefoot.trainer.optimizers import members
 
 
 class Average(Entry):

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from surefoot.checkpoint.best import Goal
-from surefoot.checkpoint.state import Entry
+from surefoot.checkpoint.retention import Goal
 from surefoot.errors import SurefootError, nearest
+from surefoot.state.state import Entry
 from surefoot.trainer.phases import BuiltPhase
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from surefoot.arguments import choice, count, positive
-from surefoot.checkpoint.tensors import is_finite, shard_of
 from surefoot.errors import SurefootError
-from surefoot.group.gpus import refuse_shared_gpus
+from surefoot.group.join import refuse_shared_gpus
+from surefoot.state.tensors import is_finite, shard_of
 from surefoot.strategies.base import Strategy
 from surefoot.strategies.values import Job, Trainable
 from surefoot.trainer.first_weights import materialise_from

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import nn
 
-from surefoot.checkpoint import modules
-from surefoot.checkpoint.importing.matching import matching
-from surefoot.checkpoint.tensors import Stored, raw
+from surefoot.convert.weights import matching
 from surefoot.errors import SurefootError
-from surefoot.folder.manifest import checksum
+from surefoot.state import modules
+from surefoot.state.tensors import Stored, raw
+from surefoot.storage.content import checksum
 from surefoot.strategies.base import Strategy
 from surefoot.strategies.values import Job
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from surefoot.arguments import positive, required
-from surefoot.checkpoint.state import Entry
 from surefoot.data import Batch
 from surefoot.errors import SurefootError, TrainingError, nearest
+from surefoot.state.state import Entry
 from surefoot.trainer.totals import Totals
 
 MOST_SKIPS_IN_A_ROW = 10

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any
 
-from surefoot.checkpoint.best import Goal
 from surefoot.checkpoint.replicas import Diverged
-from surefoot.checkpoint.saver import NonFinite
+from surefoot.checkpoint.retention import Goal
+from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Batch, Cursor, Purpose, reseed
 from surefoot.errors import SurefootError
 from surefoot.folder.amendments import TRAINERS_ENTRY
@@ -26,7 +26,7 @@ from surefoot.trainer.metrics import Metrics
 from surefoot.trainer.modes import Switches
 from surefoot.trainer.passes import Pass
 from surefoot.trainer.phases import BuiltPhase, choose
-from surefoot.trainer.rates import RateWatch
+from surefoot.trainer.schedules import RateWatch
 from surefoot.trainer.timeline import Timeline
 from surefoot.trainer.totals import Totals
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from surefoot.checkpoint.metric_states import reduction, values_of
-from surefoot.checkpoint.state import Entry
-from surefoot.checkpoint.tree import materialise
 from surefoot.data import to_device
 from surefoot.errors import SurefootError
 from surefoot.group import Group
+from surefoot.state.metric_states import reduction, values_of
+from surefoot.state.state import Entry
+from surefoot.state.tree import materialise
 
 
 def check_metrics(metrics: Any) -> dict[str, Any]:

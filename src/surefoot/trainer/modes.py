@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from surefoot import _torch
-from surefoot.checkpoint.state import Entry
 from surefoot.errors import SurefootError
+from surefoot.state.state import Entry
 from surefoot.strategies.blocks import recomputed, repeated_blocks
 
 

@@ -7,13 +7,12 @@ from typing import Any
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from surefoot.checkpoint.tensors import is_distributed
 from surefoot.errors import SurefootError
+from surefoot.state.tensors import is_distributed
 from surefoot.strategies.values import Trainable
 from surefoot.trainer.loss import BatchLoss, Info, with_info
 from surefoot.trainer.optimizers import parse_optimizer
-from surefoot.trainer.rates import Rates, rates_of
-from surefoot.trainer.schedules import Shaped, Stepped, parse_scheduler
+from surefoot.trainer.schedules import Rates, Shaped, Stepped, parse_scheduler, rates_of
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from surefoot.checkpoint.tree import materialise
 from surefoot.data import Cursor, StepsIn, Target
 from surefoot.folder.amendments import Amendment
 from surefoot.run.resume import Plan, cannot_extend
+from surefoot.state.tree import materialise
 from surefoot.trainer.loss import Info
 from surefoot.trainer.phases import BuiltPhase, choose
 from surefoot.trainer.schedules import Shaped

@@ -10,8 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from surefoot.checkpoint.state import State
-from surefoot.checkpoint.weights import borrowed
+from surefoot.convert.weights import borrowed
 from surefoot.data import Loading, Purpose, Target, in_order, reseed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
@@ -19,6 +18,7 @@ from surefoot.run.options import parse_options
 from surefoot.run.run import user_state
 from surefoot.run.survey import resolve_seed
 from surefoot.run.unsaved import Rebinding
+from surefoot.state.state import State
 from surefoot.strategies import make_strategy
 from surefoot.strategies.values import Fit
 from surefoot.trainer import inference
@@ -30,6 +30,20 @@ from surefoot.trainer.phases import Objective, Phase, build_phases
 
 # Used for evaluation when training has no batch size to borrow, as with a token budget.
 _EVAL_BATCH_SIZE = 16
+
+
+class Callback:
+    """Define either hook. With `state_dict` and `load_state_dict`, its state is saved too.
+
+    Hooks run on every process, before the step is logged and saved. What they add to `values` is
+    logged, and `trainer.stop()` ends the run.
+    """
+
+    def after_step(self, trainer: "Trainer", values: dict[str, Any]) -> None:
+        """`values` holds the step's loss and stats, unless its "skipped" is true."""
+
+    def after_evaluation(self, trainer: "Trainer", values: dict[str, Any]) -> None:
+        """`values` holds the validation results, under keys such as "valid/loss"."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from surefoot import _torch
 from surefoot.checkpoint.snapshot import Part
-from surefoot.checkpoint.tensors import DTYPE_NAMES, DTYPES
+from surefoot.state.tensors import DTYPE_NAMES, DTYPES
 
 _STAMP = struct.Struct("<QQ")
 _ALIGNMENT = 64

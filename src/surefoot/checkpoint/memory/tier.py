@@ -1,9 +1,10 @@
 """Two copies for each process, of all that it holds, in memory that the supervisor owns."""
 
+import json
 import logging
 import math
 import os
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -12,20 +13,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.checksums import checksums
-from surefoot.checkpoint.memory.log_end import LogEnd
 from surefoot.checkpoint.memory.room import free_bytes
 from surefoot.checkpoint.memory.slot import Copy, Slot
 from surefoot.checkpoint.own import is_own
 from surefoot.checkpoint.snapshot import Part, Snapshot
-from surefoot.checkpoint.tensors import DTYPE_NAMES, DTYPES, Stored
-from surefoot.checkpoint.tree import decode
 from surefoot.errors import Damage
-from surefoot.folder.folder import RunFolder
-from surefoot.folder.info import stored_info
+from surefoot.folder.folder import RunFolder, stored_info
+from surefoot.folder.logs import MetricsLog
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import CheckpointRecord
 from surefoot.group import Group
+from surefoot.state.checksums import checksums
+from surefoot.state.tensors import DTYPE_NAMES, DTYPES, Stored
+from surefoot.state.tree import decode
 from surefoot.supervision import Supervisor
 
 log = logging.getLogger("surefoot")
@@ -248,3 +248,38 @@ def _fill(parts: list[Part], start: int, out: Tensor) -> None:
             flat[low - start : high - start].copy_(part.within(low, high).data)
             filled += high - low
     assert filled == flat.numel(), "a process restores only the elements that it saved"
+
+
+class LogEnd:
+    """A local log outlives a kill. At a URL, the lines since the last commit go with the copy."""
+
+    def __init__(self, log: MetricsLog, *, local: bool) -> None:
+        self._log, self._local = log, local
+        self._unsent: deque[tuple[int, str]] = deque()
+        self._read = 0
+
+    def mark(self, committed: int) -> dict[str, Any]:
+        """What a copy must hold, given the step of the folder's newest checkpoint."""
+        if self._local:
+            return {"size": os.path.getsize(self._log.path)}
+        with open(self._log.path, "rb") as file:
+            file.seek(self._read)
+            self._unsent += [(json.loads(line)["step"], line.decode()) for line in file]
+            self._read = file.tell()
+        while self._unsent and self._unsent[0][0] < committed:
+            self._unsent.popleft()
+        return {"from": committed, "lines": [line for _, line in self._unsent]}
+
+    def is_safe(self, mark: dict[str, Any]) -> bool:
+        return not self._local or os.path.getsize(self._log.path) >= mark["size"]
+
+    def restore(self, mark: dict[str, Any]) -> None:
+        if not self._local:
+            self._log.rewind(mark["from"] - 1)
+            for values in map(json.loads, mark["lines"]):
+                self._log.append(values.pop("step"), values)
+
+    def forget(self) -> None:
+        """Call when the log is about to be cut."""
+        self._unsent.clear()
+        self._read = 0

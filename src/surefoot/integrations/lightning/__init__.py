@@ -6,7 +6,7 @@ from surefoot.errors import need
 from surefoot.integrations.hooks import Hooks, subclass
 from surefoot.integrations.keywords import TakesKeywords
 from surefoot.integrations.lightning.fit import Fit, is_trial, versions
-from surefoot.integrations.lightning.package import package_of
+from surefoot.integrations.lightning.limits import package_of
 
 __all__ = ["Trainer", "resumable"]
 

@@ -1,10 +1,14 @@
 """What the module, its callbacks and its data module would add to a Lightning checkpoint."""
 
+import logging
 from typing import Any
 
+from surefoot.errors import SurefootError
 from surefoot.integrations.hooks import replaced
 from surefoot.integrations.lightning.files import has_notes
-from surefoot.integrations.lightning.storable import Storable
+from surefoot.state.tree import encode
+
+log = logging.getLogger("surefoot")
 
 # Lightning's own keys. The hooks may read them, and other entries hold what matters of them.
 _HELD_ELSEWHERE = (
@@ -78,3 +82,29 @@ class CheckpointHooks:
 
 def _addresses(weights: dict[str, Any]) -> dict[str, int]:
     return {key: value.data_ptr() for key, value in weights.items() if hasattr(value, "data_ptr")}
+
+
+class Storable:
+    """Lightning pickles. What needs that is most often a config, which each start rebuilds."""
+
+    def __init__(self, *, warns: bool) -> None:
+        self.left_out = False
+        self._warns = warns
+        self._warned: set[str] = set()
+
+    def of(self, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+        kept = {}
+        for key, value in values.items():
+            try:
+                encode(value, f"{prefix}{key}", {})
+            except SurefootError as error:
+                self.warn_once(f"{error} It is not saved, so a resume does not bring it back.")
+                self.left_out = True
+            else:
+                kept[key] = value
+        return kept
+
+    def warn_once(self, message: str) -> None:
+        if self._warns and message not in self._warned:
+            self._warned.add(message)
+            log.warning("%s", message)

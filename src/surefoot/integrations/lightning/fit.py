@@ -17,10 +17,9 @@ from surefoot.integrations.lightning.checkpoint import CheckpointHooks
 from surefoot.integrations.lightning.counters import Counters
 from surefoot.integrations.lightning.entries import entries
 from surefoot.integrations.lightning.files import CheckpointFiles
-from surefoot.integrations.lightning.limits import announce, refuse
+from surefoot.integrations.lightning.limits import announce, package_of, refuse
 from surefoot.integrations.lightning.lists import GatheredLists
 from surefoot.integrations.lightning.logged import LoggedValues
-from surefoot.integrations.lightning.package import package_of
 from surefoot.integrations.loaders import stream_of_batches
 
 SUPPORTED = "2.6"

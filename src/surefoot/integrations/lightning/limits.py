@@ -1,10 +1,18 @@
-"""What cannot be made exact under Lightning: refused, or else announced, before the first step."""
+"""Which Lightning is in use, and what cannot be made exact under it."""
 
 from collections.abc import Callable
+from importlib import import_module
 from inspect import signature
 from typing import Any
 
 from surefoot.errors import SurefootError
+
+
+def package_of(trainer_class: Any) -> Any:
+    """`lightning.pytorch` or `pytorch_lightning`."""
+    modules = (kind.__module__ for kind in getattr(trainer_class, "__mro__", ()))
+    old_name = any(module.startswith("pytorch_lightning.") for module in modules)
+    return import_module("pytorch_lightning" if old_name else "lightning.pytorch")
 
 
 def refuse(trainer: Any, package: Any) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.integrations.lightning.storable import Storable
+from surefoot.integrations.lightning.checkpoint import Storable
 
 
 class GatheredLists:

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefoot.checkpoint import modules, optimizers
-from surefoot.checkpoint.state import Entry, State
-from surefoot.checkpoint.tensors import Shard, Stored
-from surefoot.checkpoint.tree import materialise
 from surefoot.errors import SurefootError
+from surefoot.state import modules, optimizers
+from surefoot.state.state import Entry, State
+from surefoot.state.tensors import Shard, Stored
+from surefoot.state.tree import materialise
 from surefoot.strategies.deepspeed.layout import Partition
 from surefoot.strategies.deepspeed.zero import Zero
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from surefoot.checkpoint.tensors import Shard
+from surefoot.state.tensors import Shard
 
 
 @dataclass(frozen=True)

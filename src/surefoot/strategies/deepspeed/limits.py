@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from surefoot.checkpoint import modules
 from surefoot.errors import SurefootError
+from surefoot.state import modules
 from surefoot.strategies.deepspeed.config import Config
 from surefoot.strategies.values import Job, Trainable
 

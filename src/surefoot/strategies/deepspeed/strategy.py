@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.checkpoint.state import State
 from surefoot.data import Batch, MicroBatch
 from surefoot.errors import SurefootError
 from surefoot.group import Topology, join
+from surefoot.state.state import State
 from surefoot.strategies.base import Strategy, adding_nothing_if, total_norm
 from surefoot.strategies.deepspeed import limits
 from surefoot.strategies.deepspeed.config import for_engine, read_config, with_precision

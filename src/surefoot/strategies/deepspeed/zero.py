@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surefoot import _torch
-from surefoot.checkpoint.tensors import Shard, held
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.group import Group
+from surefoot.state.tensors import Shard, held
 from surefoot.strategies.deepspeed import layout
 from surefoot.strategies.deepspeed.config import Config
 from surefoot.strategies.deepspeed.hosting import Marks, hosted, overriding

@@ -16,8 +16,8 @@ import hivemind
 import torch
 from torch import Tensor, nn
 
-from surefoot.checkpoint.tensors import is_finite
 from surefoot.errors import TrainingError
+from surefoot.state.tensors import is_finite
 from surefoot.strategies.swarm.averagers import Gradients, States, abandon
 from surefoot.strategies.swarm.compression import COMPRESSIONS
 from surefoot.strategies.swarm.helpers import Interrupted

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefoot.checkpoint.saver import NonFinite
 from surefoot.checkpoint.snapshot import take
-from surefoot.checkpoint.state import State
-from surefoot.checkpoint.tensors import DTYPE_NAMES, DTYPES, held, is_finite, plain, raw
-from surefoot.checkpoint.tree import decode, encode
+from surefoot.checkpoint.writer import NonFinite
 from surefoot.errors import SurefootError
-from surefoot.folder.manifest import checksum
+from surefoot.state.state import State
+from surefoot.state.tensors import DTYPE_NAMES, DTYPES, held, is_finite, plain, raw
+from surefoot.state.tree import decode, encode
+from surefoot.storage.content import checksum
 
 _ALIGNMENT = 16
 _SKETCH_SIZE = 512

@@ -1,0 +1,1 @@
+"""Between a run and other programs' files: import, export, weights, and warm starts."""

@@ -1,0 +1,232 @@
+"""A run's weights, for use outside it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.checkpoint.disk import open_entries
+from surefoot.convert.importing import keys
+from surefoot.convert.importing.files import stored
+from surefoot.convert.importing.reading import read_checkpoint
+from surefoot.errors import SurefootError, nearest
+from surefoot.folder.folder import RunFolder
+from surefoot.group import Group
+from surefoot.state import modules
+from surefoot.state.state import State
+from surefoot.state.tensors import Shard, Stored, device_offset, shard_of
+from surefoot.state.tree import map_leaves
+from surefoot.storage import layout
+
+# What training modules, Lightning's above all, call the model that they hold.
+_HOLDERS = ("", "model.", "net.", "network.", "base_model.model.", "model.model.")
+
+
+def load_weights(
+    folder: str | os.PathLike[str], which: str | int = "last", *, entry: str = "model"
+) -> dict[str, Tensor]:
+    """The tensors of one entry, on the CPU, under the bare model's own keys.
+
+    `which` is "last", "best" or a kept step. Tensors that the run stores by hash alone
+    (`frozen="reference"`) are left out.
+    """
+    with open_weights(folder, which, entry, Group()) as stored:
+        return {key: value.read() for key, value in stored.items()}
+
+
+@contextmanager
+def open_weights(
+    folder: str | os.PathLike[str], which: str | int, entry: str, group: Group
+) -> Iterator[dict[str, Stored]]:
+    """The same tensors, verified and still on disk."""
+    source = RunFolder(folder)
+    manifest = group.first(lambda: source.resolve(which))
+    group.first(lambda: source.verify(manifest))
+    with open_entries(source, manifest) as entries:
+        saved = pick(entries, entry, source.location).items()
+        yield {k: v for k, v in saved if isinstance(v, Stored) and v.fill is not None}
+
+
+@contextmanager
+def borrowed(state: State, folder: RunFolder, which: str | int, group: Group) -> Iterator[None]:
+    """Put a checkpoint's weights into the live "model" entry, and the present ones back after."""
+    manifest = group.first(lambda: folder.resolve(which))
+    group.first(lambda: folder.verify(manifest))
+    present = map_leaves(state.capture(), copied)
+    with open_entries(folder, manifest, group) as entries:
+        saved = pick(entries, "model", folder.location)
+        reshaped = {*manifest.record.reshaped, *state.buffer_shapes()}
+        if problems := state.differences("model", saved, reshaped):
+            raise SurefootError(
+                f"The weights in {folder.location} do not fit the model: {problems[0]}."
+            )
+        state.restore({"model": saved}, verify=False)
+    try:
+        yield
+    finally:
+        state.restore(present, verify=False)
+
+
+def copied(value: Any) -> Any:
+    """A live tensor's local parts, copied to the CPU and ready to be restored like saved ones."""
+    if not isinstance(value, Tensor | Shard):
+        return value
+    shard = shard_of(value)
+    parts = {start: part.to("cpu", copy=True) for start, part in shard.parts if part.numel()}
+
+    def fill(start: int, out: Tensor) -> None:
+        out.copy_(parts[start].reshape(out.shape))
+
+    device = value.device if isinstance(value, Tensor) else torch.device("cpu")
+    stored = Stored(shard.shape, shard.dtype, fill, device.type, device_offset(device))
+    return stored.untiled(shard.cuts)
+
+
+def pick(entries: dict[str, Any], entry: str, location: str) -> dict[str, Any]:
+    """The saved value of an entry that holds tensors by name."""
+    choices = [
+        name
+        for name, value in entries.items()
+        if isinstance(value, dict) and not name.startswith("_")
+    ]
+    if entry not in choices:
+        raise SurefootError(
+            f"{location} holds no weights under the entry {entry!r}. "
+            f"Name one with entry=. {nearest(entry, choices)}"
+        )
+    if entry == "model":  # a Trainer that averages its weights scores the averages
+        averages = entries.get("_average") or {}
+        return {key: averages.get(key, value) for key, value in entries[entry].items()}
+    return entries[entry]
+
+
+@dataclass(frozen=True)
+class Match:
+    """`unused` has the source's keys, and the others have the model's."""
+
+    loaded: tuple[str, ...]
+    missing: tuple[str, ...]
+    unused: tuple[str, ...]
+    mismatched: tuple[str, ...]
+    """In both, with different shapes. Like the missing ones, these keep their values."""
+
+    def __str__(self) -> str:
+        lines = [f"loaded {len(self.loaded)} tensors"]
+        for kind in ("missing", "unused", "mismatched"):
+            if found := getattr(self, kind):
+                more = ", ..." if len(found) > 8 else ""
+                lines.append(f"{len(found)} {kind}: {', '.join(found[:8])}{more}")
+        return "\n".join(lines)
+
+
+def load_matching(
+    model: nn.Module,
+    source: str | os.PathLike[str] | Mapping[str, Tensor],
+    *,
+    which: str | int = "last",
+) -> Match:
+    """Load the weights of `source` whose names and shapes fit. Refuses if none does.
+
+    `source` is a state dict, any checkpoint that can be imported, or a run folder, where `which`
+    is "last", "best" or a step.
+    """
+    with matching(model, source, which) as found:
+        found.load()
+    return found.match
+
+
+@dataclass(frozen=True)
+class Matching:
+    model: nn.Module
+    match: Match
+    values: dict[str, Stored]
+    """What is to be loaded, under the model's keys."""
+
+    def load(self) -> None:
+        live = modules.capture(self.model)
+        kept = {k: Stored(tuple(v.shape), v.dtype, None) for k, v in _tensors(live).items()}
+        modules.restore(self.model, live | kept | self.values)
+
+
+@contextmanager
+def matching(
+    model: nn.Module, source: Any, which: str | int = "last", group: Group | None = None
+) -> Iterator[Matching]:
+    """What fits. The model may be sharded before it is loaded."""
+    with _weights(source, which, group or Group()) as saved:
+        match, pairs = _match(model, saved, source)
+        yield Matching(model, match, {key: saved[pairs[key]] for key in match.loaded})
+
+
+def _tensors(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {key: value for key, value in state.items() if isinstance(value, Tensor)}
+
+
+def _match(model: nn.Module, saved: dict[str, Stored], source: Any) -> tuple[Match, dict[str, str]]:
+    """Also gives the source's key for each of the model's."""
+    tensors = _tensors(modules.capture(model))
+
+    def fitting(pairs: dict[str, str]) -> list[str]:
+        return [
+            key for key in tensors if key in pairs and saved[pairs[key]].shape == tensors[key].shape
+        ]
+
+    choices = (keys.pair(tensors, saved, old, new) for old, new in _prefixes(model))
+    pairs = max(choices, key=lambda pairs: (len(fitting(pairs)), len(pairs)))
+    used = set(pairs.values())
+    pairs = keys.with_ties(pairs, {key: id(value) for key, value in tensors.items()})
+    loaded = fitting(pairs)
+    if not loaded:
+        name = "the state dict" if isinstance(source, Mapping) else os.fspath(source)
+        raise SurefootError(
+            f"No weight of {name} fits the model. It has {_sample(saved)}, and the model has "
+            f"{_sample(tensors)}. Choose the model that it was trained with."
+        )
+    taken = set(loaded)
+    return Match(
+        tuple(loaded),
+        tuple(key for key in tensors if key not in pairs),
+        tuple(key for key in saved if key not in used),
+        tuple(key for key in tensors if key in pairs and key not in taken),
+    ), pairs
+
+
+@contextmanager
+def _weights(source: Any, which: str | int, group: Group) -> Iterator[dict[str, Stored]]:
+    """No values are read until they are loaded, and then only those that this process keeps."""
+    if isinstance(source, Mapping):
+        weights = source
+    elif "://" in os.fspath(source) or is_run(Path(source).expanduser()):
+        with open_weights(os.path.expanduser(source), which, "model", group) as saved:
+            yield saved
+        return
+    elif which != "last":
+        raise SurefootError(f"which={which!r} picks from a run folder, and {source} is not one.")
+    else:
+        weights = read_checkpoint(source, training=False).weights
+    yield {key: stored(value) for key, value in _tensors(weights).items()}
+
+
+def is_run(path: Path) -> bool:
+    return any((path / name).is_file() for name in (layout.INFO, layout.STAGES))
+
+
+def _prefixes(model: nn.Module) -> list[tuple[str, str]]:
+    """Leading levels that may differ: the source's, and the model's in their place."""
+    found = [(holder, "") for holder in _HOLDERS] + [("", holder) for holder in _HOLDERS[1:]]
+    # A Hugging Face backbone has one more level in a model with a head than on its own.
+    for path, module in model.named_modules():
+        if base := getattr(type(module), "base_model_prefix", None):
+            own = modules.bare_key(model, f"{path}.").lstrip(".")
+            found += [("", own), (f"{base}.", own)]
+    return list(dict.fromkeys(found))
+
+
+def _sample(weights: Mapping[str, Tensor | Stored]) -> str:
+    shown = [f"{key} {list(value.shape)}" for key, value in list(weights.items())[:2]]
+    return ", ".join(shown) + (", ..." if len(weights) > 2 else "") if shown else "no tensor"

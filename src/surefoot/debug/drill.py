@@ -1,0 +1,206 @@
+"""The drill itself: one step 0, an uninterrupted run, a killed one, and the verdict."""
+
+import json
+import os
+import random
+import shutil
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from surefoot.debug import runs
+from surefoot.debug.diagnosis import diagnose, differ, log_partings
+from surefoot.debug.processes import Tree
+from surefoot.errors import SurefootError, TrainingError
+from surefoot.folder.folder import RunFolder
+
+_SAVES_IN_SHORTEST = 8
+_MOST_SAVES = 50
+PLACEHOLDER = "{}"
+_POLL_SECONDS = 0.002
+_LONGEST_DELAY_SECONDS = 2.0
+_LOG_LINES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Kill:
+    run: str
+    step: int
+    """Kill soon after this step."""
+    latest: int
+    """Should the run outpace the watcher, it waits here for the kill."""
+
+
+def cadence(lengths: Mapping[str, int]) -> int:
+    """Often enough that kills follow checkpoints, and rarely enough that they lose steps."""
+    shortest, longest = min(lengths.values()), max(lengths.values())
+    return max(1, shortest // _SAVES_IN_SHORTEST, longest // _MOST_SAVES)
+
+
+def plan_kills(
+    lengths: Mapping[str, int], save_every: int, count: int, generator: random.Random
+) -> list[Kill]:
+    """One kill in each of `count` equal stretches, all after a run's first checkpoint."""
+    spans = {run: range(save_every, length) for run, length in lengths.items()}
+    total = sum(map(len, spans.values()))
+    count = min(count, total)
+    kills = []
+    for index in range(count):
+        stop = (index + 1) * total // count
+        position = generator.randrange(index * total // count, stop)
+        for run, span in spans.items():
+            if position < len(span):
+                kills.append(Kill(run, span[position], span[min(stop, len(span) - 1)]))
+                break
+            position, stop = position - len(span), stop - len(span)
+    return kills
+
+
+class Drill:
+    """Works inside the empty folder `work`, and tells `say` what happens."""
+
+    def __init__(
+        self, command: Sequence[str], work: Path, *, seed: int, say: Callable[[str], None]
+    ) -> None:
+        self._work, self._say = work, say
+        # Every run has this path while it trains, as a script may put the path in its config.
+        self._folder = work / "run"
+        self._command = [word.replace(PLACEHOLDER, str(self._folder)) for word in command]
+        self._random = random.Random(seed)
+        self._starts = 0
+
+    def run(self, kills: int, save_every: int | None) -> bool:
+        """Whether the command ends on the same bits when it is killed on the way."""
+        self._make_step_zero()
+        straight = self._uninterrupted("straight", {})
+        lengths = self._lengths(straight)
+        self._say(f"The uninterrupted run took {sum(lengths.values()):,} steps.")
+
+        save_every = save_every or cadence(lengths)
+        # All are kept, with those that kills cause. The check of the disk's room counts on this.
+        most = max(lengths.values()) // save_every + 2 * (kills + 1)
+        saving = {"save_every": save_every, "keep": most}
+        self._begin()
+        plan = plan_kills(lengths, save_every, kills, self._random)
+        landed = sum(self._interrupt(kill, lengths, saving) for kill in plan)
+        self._finish(saving, "after the kills")
+        killed = self._folder.rename(self._work / "killed")
+
+        if not landed:
+            self._say("FAILED: no kill landed while it trained, so nothing is shown. Train longer.")
+            return False
+        if not any(e["step"] > 0 for name in lengths for e in runs.events(killed / name, "resume")):
+            self._say("FAILED: it starts over instead of resuming. Drop --fresh or fresh=True.")
+            return False
+        for name in lengths:
+            if differ(straight / name, killed / name):
+                self._say(
+                    f"The bits differ{_of(name)}. Running it uninterrupted again, to see why."
+                )
+                again = self._uninterrupted("straight-again", saving)
+                self._say("FAILED: the killed run has other bits.")
+                self._say("\n".join(diagnose(straight / name, again / name, killed / name)))
+                return False
+            if keys := [each.key for each in log_partings(straight / name, killed / name)]:
+                self._say(f"Logged values differ{_of(name)}, with no effect: {', '.join(keys)}.")
+        self._say(f"PASSED: the same bits after {landed} kill{'s' * (landed != 1)}.")
+        return True
+
+    def _make_step_zero(self) -> None:
+        """Both runs go on from this, so a script that does not seed its model can pass."""
+        with self._start({"stop_at": 0}) as tree:
+            status = tree.wait()
+        if not runs.find_runs(self._folder):
+            if status:
+                failure = self._failure(status, "before it made a run")
+                raise SurefootError(*failure.args) if status == 2 else failure
+            raise SurefootError(
+                f"The command made no run in {self._folder}. "
+                f"It must use {PLACEHOLDER} as its run folder.{self._last_output()}"
+            )
+        self._folder.rename(self._work / "step-0")
+
+    def _uninterrupted(self, name: str, hook: Mapping[str, int]) -> Path:
+        self._begin()
+        self._finish(hook, "with no kill")
+        return self._folder.rename(self._work / name)
+
+    def _lengths(self, root: Path) -> dict[str, int]:
+        lengths = {}
+        for name in runs.find_runs(root):
+            manifest = runs.newest(root / name)
+            if manifest is None or not runs.is_finished(root / name):
+                raise SurefootError(
+                    f"The command left its run{_of(name)} unfinished, so there is no end to "
+                    "compare. End a loop early with run.stop(), not with break."
+                )
+            lengths[name] = manifest.step
+        return lengths
+
+    def _interrupt(self, kill: Kill, lengths: Mapping[str, int], saving: dict[str, int]) -> bool:
+        """Start the command and kill it. False if the kill found it no longer training."""
+        folder = self._folder / kill.run
+        unfinished = [name for name in lengths if not runs.is_finished(self._folder / name)]
+        # The log still holds the steps that the last kill lost.
+        step = max(kill.step, runs.progress(RunFolder(folder))[1] + 1)
+        if kill.run not in unfinished or step >= lengths[kill.run]:
+            return False
+        paused = self._work / f"paused-{self._starts}"
+        pause = {"folder": os.path.realpath(folder), "step": max(step, kill.latest)}
+        stops = len(runs.events(folder, "stop"))
+        with self._start({**saving, "pause": pause | {"note": str(paused)}}) as tree:
+            self._watch(tree, RunFolder(folder), step, paused)
+            killed = tree.kill()
+            status = tree.wait()
+        stopped = len(runs.events(folder, "stop")) > stops
+        if not killed and not stopped and status != 0:
+            raise self._failure(status, "when it resumed")
+        if not killed or stopped or all(runs.is_finished(self._folder / n) for n in lengths):
+            return False
+        saved, done = runs.progress(RunFolder(folder))
+        self._say(f"Killed after step {done:,}{_of(kill.run)}, with step {saved:,} saved.")
+        return True
+
+    def _watch(self, tree: Tree, run: RunFolder, step: int, paused: Path) -> None:
+        """Return at a random moment after `step`, once there is a checkpoint to resume from."""
+        seen, seen_at, gap = runs.progress(run)[1], None, 0.0
+        while tree.poll() is None and not paused.exists():
+            saved, done = runs.progress(run)
+            if done > seen:
+                now = time.monotonic()
+                gap, seen_at = (0.0 if seen_at is None else now - seen_at), now
+            seen = done
+            if done >= step and saved > 0:
+                # Without this, every kill would land in the first moment of a step.
+                time.sleep(self._random.uniform(0, min(gap, _LONGEST_DELAY_SECONDS)))
+                return
+            time.sleep(_POLL_SECONDS)
+
+    def _begin(self) -> None:
+        shutil.copytree(self._work / "step-0", self._folder, symlinks=True)
+
+    def _finish(self, hook: Mapping[str, int], when: str) -> None:
+        with self._start(hook) as tree:
+            if status := tree.wait():
+                raise self._failure(status, when)
+
+    def _start(self, hook: Mapping[str, Any]) -> Tree:
+        self._starts += 1
+        return Tree(self._command, {**os.environ, "SUREFOOT_DRILL": json.dumps(hook)}, self._log)
+
+    @property
+    def _log(self) -> Path:
+        return self._work / f"start-{self._starts}.log"
+
+    def _failure(self, status: int, when: str) -> TrainingError:
+        return TrainingError(f"The command ended with status {status} {when}.{self._last_output()}")
+
+    def _last_output(self) -> str:
+        lines = self._log.read_text(errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
+        return " Its last output:" + "".join(f"\n    {line}" for line in lines) if lines else ""
+
+
+def _of(run: str) -> str:
+    return "" if run == "." else f" in {run}"

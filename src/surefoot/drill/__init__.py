@@ -1,1 +1,0 @@
-"""Proof that a command survives kills: run it straight, run it killed, and compare the bits."""

@@ -1,1 +1,0 @@
-"""Summing gradients over processes: buckets, the reducer, and a sum in a fixed order."""
