@@ -4,7 +4,6 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partialmethod
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,8 +17,8 @@ from benchmarks.harness import Setup, in_fork, race, rotated
 from benchmarks.loops import ENDLESS
 from benchmarks.workloads import Workload
 from surefoot.folder.folder import RunFolder
-from surefoot.run.check import StepCheck
 from surefoot.run.lapses import Lapses
+from surefoot.run.redo import StepCheck
 from surefoot.state.state import State
 
 _SAVE_EVERY = 3
@@ -65,7 +64,7 @@ def _no_checks() -> Iterator[None]:
     with (
         mock.patch.multiple(StepCheck, after_save=nothing, after_restore=nothing),
         mock.patch.multiple(Lapses, watch=nothing, begin_step=nothing, end_step=nothing),
-        mock.patch.object(State, "restore", partialmethod(State.restore, verify=False)),
+        mock.patch.object(State, "mismatches", lambda *_: iter(())),
     ):
         yield
 

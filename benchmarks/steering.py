@@ -5,7 +5,7 @@ from pathlib import Path
 from benchmarks import loops, workloads
 from benchmarks.figures import Figure, milliseconds, ratio
 from benchmarks.harness import Setup, race
-from surefoot.run.inbox import Inbox
+from surefoot.run.control import Inbox
 
 
 def _deaf(workload: workloads.Workload, folder: Path) -> None:

@@ -9,7 +9,17 @@ from pathlib import Path
 import surefoot
 
 LAYERS = [
-    *("__main__", "cli", "launch", "integrations", "publish", "recipes", "report", "debug"),
+    *(
+        "__main__",
+        "cli",
+        "launch",
+        "integrations",
+        "publish",
+        "recipes",
+        "toolkit",
+        "report",
+        "debug",
+    ),
     *("trainer", "run", "trackers", "strategies", "engines", "convert", "checkpoint", "state"),
     *("data", "group", "folder", "storage"),
     *("_torch", "arguments", "lifetime", "supervision", "findings", "errors"),
@@ -47,9 +57,9 @@ def test_imports_point_down():
 def test_recipes_use_the_public_api_only():
     private = [
         (str(path), layer)
-        for path in (ROOT / "recipes").glob("*/**/*.py")
+        for path in (ROOT / "recipes").rglob("*.py")
         for layer in imported_layers(path)
-        if layer not in ("recipes", "errors")
+        if layer not in ("recipes", "toolkit", "errors")
     ]
     assert private == []
 

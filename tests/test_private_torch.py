@@ -24,8 +24,8 @@ OTHER_PACKAGES = {
     "data/identity.py": {"_indices"},
     "state/metric_states.py": {"_update_count", "_reductions", "_computed"},
     "data/reader.py": {"_ex_iterable"},
-    "folder/remote.py": {"_strip_protocol"},
-    "folder/s3.py": {"_connect"},
+    "storage/remote.py": {"_strip_protocol"},
+    "storage/s3.py": {"_connect"},
     "integrations/lightning": {
         *("_Metadata", "_ResultMetric", "_SUPPORTED_MODES", "_Sync", "_accelerator_connector"),
         *("_batches_that_stepped", "_call_lightning_module_hook", "_can_stop_early"),
@@ -36,7 +36,7 @@ OTHER_PACKAGES = {
     },
     "recipes/kinds.py": {"_add"},
     "trainer/metrics.py": {"_defaults", "_to_sync", "_update_count", "_reductions"},
-    "strategies/deepspeed": {
+    "engines/deepspeed": {
         *("_link_all_hp_params", "_hp_optimizer_states_linked"),
         "_reassign_or_swap_out_partitioned_parameters",
     },

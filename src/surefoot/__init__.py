@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from surefoot.convert.importing.importer import import_checkpoint
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from surefoot.errors import Stopped, SurefootError
     from surefoot.folder.branch import branch
     from surefoot.folder.status import status
-    from surefoot.recipes.exporting import export
+    from surefoot.publish import export
     from surefoot.run.run import Run
     from surefoot.trainer.loss import BatchLoss, Info, Loss
     from surefoot.trainer.phases import Phase
@@ -55,7 +55,7 @@ _HOMES = {
     "Tokens": "data.tokens",
     "Trainer": "trainer.trainer",
     "branch": "folder.branch",
-    "export": "recipes.exporting",
+    "export": "publish",
     "import_checkpoint": "convert.importing.importer",
     "load_matching": "convert.weights",
     "load_weights": "convert.weights",

@@ -4,6 +4,7 @@ import copy
 import random
 from collections import Counter, OrderedDict, deque
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from support.training import Crash, seeded
 from torch import nn
 
 import surefoot
-from surefoot.folder import manifest
+from surefoot.folder import document, manifest
 from surefoot.folder.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -312,7 +313,8 @@ def test_a_checkpoint_from_before_the_notes_leaves_the_users_data_alone(tmp_path
     file = tmp_path / "checkpoints/step-00000003/manifest.json"
     old = RunFolder(tmp_path).resolve("last").with_record(token="")
     del old.state["entries"]["_identities"]
-    file.write_bytes(manifest.encode(old))
+    with mock.patch.object(document, "FORMAT", 1):
+        file.write_bytes(manifest.encode(old))
 
     built = build()
     with surefoot.Run(tmp_path, built[0]) as run:

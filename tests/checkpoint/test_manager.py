@@ -23,7 +23,9 @@ def saved(tmp_path):
     """Steps 1 to 4. tests/launch/test_memory.py covers the memory tier."""
     value, folder = torch.zeros(3), RunFolder(tmp_path)
     folder.claim()
-    manager = CheckpointManager(folder, {"value": value}, Topology(), Saving(keep=9), Best(None, 1))
+    manager = CheckpointManager(
+        folder, {"value": value}, Topology(), Saving(keep=9), Best(None, 1), list
+    )
     for step in range(1, 5):
         value.fill_(step)
         manager.save(step, Cursor(0, step, step), CheckpointRecord(), block=True)
@@ -61,7 +63,7 @@ def test_records_give_back_what_they_read(tmp_path):
     surefoot.branch(tmp_path / "a", tmp_path / "b")
     for folder in (RunFolder(tmp_path / "a"), RunFolder(tmp_path / "b")):
         info, manifest = folder.read_info(), folder.resolve("last")
-        assert {"format": 1, **RunInfo.of(info).as_json()} == info
+        assert {"format": 2, **RunInfo.of(info).as_json()} == info
         assert json.dumps(manifest.record.as_json()) == json.dumps(manifest.run)
 
 

@@ -46,7 +46,7 @@ class Keeper:
         (lambda built, saved: {**saved, "mean": saved["mean"].flip(0)}, "mean has other values"),
         (lambda built, saved: {**saved, "mean": saved["mean"].half()}, "of type torch.float16"),
         (lambda built, saved: {**saved, "mean": saved["mean"][None]}, r"has shape \[1, 2\]"),
-        (lambda built, saved: saved["seen"].pop() and saved, "seen has 1 items, and had 2"),
+        (lambda built, saved: saved["seen"].pop() and saved, r"seen is \[1\], and was \[1, 2\]"),
     ],
 )
 def test_a_faulty_load_state_dict_is_named(tmp_path, load, said):

@@ -9,7 +9,7 @@ from surefoot.folder.folder import RunFolder
 from surefoot.folder.stages import read_stages
 from surefoot.recipes.job import Job
 from surefoot.recipes.settings import CommonSettings
-from surefoot.recipes.stored import kept_if_refused
+from surefoot.recipes.stored import explaining_refusals
 
 
 def job(out, data=None, fresh=False):
@@ -29,7 +29,7 @@ def test_no_data_shows_an_example():
 
 
 def test_the_cache_is_reused_unless_its_key_changed_or_it_is_damaged(tmp_path):
-    cached = job(tmp_path).cached
+    cached = job(tmp_path).place.cached
     assert cached("logits", "a", lambda: b"first") == b"first"
     assert cached("logits", "a", lambda: b"second") == b"first"
     assert cached("logits", "b", lambda: b"third") == b"third"
@@ -40,7 +40,7 @@ def test_the_cache_is_reused_unless_its_key_changed_or_it_is_damaged(tmp_path):
 
 def test_fresh_moves_every_stage_aside_at_once_unless_one_is_live(tmp_path):
     job(tmp_path).declare_stages(["one", "two"])
-    job(tmp_path).cached("logits", "a", lambda: b"old")
+    job(tmp_path).place.cached("logits", "a", lambda: b"old")
     stage = RunFolder(tmp_path / "two")
     stage.claim()
     with pytest.raises(SurefootError, match="Another job"):
@@ -54,7 +54,7 @@ def test_fresh_moves_every_stage_aside_at_once_unless_one_is_live(tmp_path):
 def test_refused_settings_do_not_become_the_defaults_of_a_staged_run(tmp_path):
     job(tmp_path).declare_stages(["one"])
     before = read_stages(tmp_path)
-    with pytest.raises(SurefootError, match="other settings"), kept_if_refused(str(tmp_path)):
+    with pytest.raises(SurefootError, match="other settings"), explaining_refusals(str(tmp_path)):
         Job("test", CommonSettings(lr=1), None, str(tmp_path)).declare_stages(["one", "two"])
         raise SurefootError("other settings")
     assert read_stages(tmp_path) == before

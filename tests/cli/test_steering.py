@@ -31,7 +31,7 @@ import surefoot
 from surefoot import SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.report import history
-from surefoot.run import inbox
+from surefoot.run import control
 
 HALVING = {"name": "StepLR", "step_size": 4, "gamma": 0.5}  # it builds on the last rate
 
@@ -172,8 +172,8 @@ def test_a_job_at_a_url_is_steered_with_one_request_for_each_look(monkeypatch):
             trainer(url).fit(Augmented(), steps=1)
             calls.clear()
             messages.waiting(RunFolder(url))
-            assert calls == ["ListObjectsV2"] and inbox.URL_SECONDS >= 10
-            inbox.URL_SECONDS = 0.3
+            assert calls == ["ListObjectsV2"] and control.URL_SECONDS >= 10
+            control.URL_SECONDS = 0.3
             trainer(url, slowly).fit(Augmented(), steps=10**6)
 
         def steer():

@@ -2,7 +2,6 @@
 
 import json
 import random
-import warnings
 
 import numpy as np
 import pytest
@@ -176,9 +175,9 @@ def test_a_stream_that_reads_differently_is_reported(changed, tmp_path):
         return lambda run: run.batches(Listed(items), batch_size=2, steps=4)
 
     train(tmp_path, on(range(8)), 2)
+    with pytest.raises(surefoot.SurefootError, match=r"first 2 steps of epoch 0.*strict"):
+        train(tmp_path, on(changed), strict=True)
     with pytest.warns(RuntimeWarning, match="first 2 steps of epoch 0"):
-        with pytest.raises(surefoot.SurefootError, match="strict"):
-            train(tmp_path, on(changed), strict=True)
         train(tmp_path, on(changed))
     assert last_resume(tmp_path)["level"] == 3
 
@@ -195,11 +194,11 @@ def test_a_replay_is_done_once_and_other_micro_batches_are_no_difference():
 def test_every_process_learns_that_one_read_differently(tmp_path):
     def work(group):
         cursor = take(Stream(9, 10 * group.rank), 2, group=group, batch_size=4)[-1].after
-        warnings.simplefilter("ignore")
-        return [
+        same, changed = [
             open_feed(Stream(9, first * group.rank), Loading(batch_size=4), 0, group).seek(cursor)
             for first in (10, 20)
         ]
+        return same, changed.message
 
     for same, changed in on_processes(2, tmp_path, work):
         assert same is None and "do not hold" in changed

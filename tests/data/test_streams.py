@@ -147,8 +147,9 @@ def test_a_loaders_workers_take_turns_as_they_do_in_torch(kind):
 
 def test_another_number_of_workers_falls_back_on_replay(caplog):
     cursor = take(DataLoader(Resumable(8), batch_size=2, num_workers=2), 2)[-1].after
-    with pytest.warns(RuntimeWarning, match="number of its workers"):
-        assert ids(take(DataLoader(Resumable(8), batch_size=2), 2, cursor)) == [[4, 5], [6, 7]]
+    feed = open_feed(DataLoader(Resumable(8), batch_size=2), Loading(), 0, ALONE)
+    assert "number of its workers" in feed.seek(cursor).message
+    assert ids(feed.epoch(cursor)) == [[4, 5], [6, 7]]
     assert "again" in caplog.text
 
 

@@ -22,8 +22,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surefoot
+from surefoot.engines.deepspeed import layout
 from surefoot.strategies import make_strategy
-from surefoot.strategies.deepspeed import layout
 
 pytestmark = pytest.mark.xdist_group("deepspeed")
 

@@ -14,13 +14,14 @@ from support.processes import Child, wait_until
 from support.training import events, logged, logged_step, outcome, run_with_kills
 
 import surefoot
+from surefoot.debug.drill import drilled
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def script(name):
     def job(folder):
-        os.environ["SUREFOOT_DRILL"] = '{"save_every": 3}'
+        os.environ.update(drilled(save_every=3))
         sys.argv = [name, str(folder)]
         runpy.run_path(str(EXAMPLES / f"{name}.py"))
 

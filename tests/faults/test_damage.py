@@ -130,7 +130,7 @@ def test_torn_last_lines_are_harmless(path, expected):
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoints/step-00000004/manifest.json"])
 def test_a_newer_format_stops_the_run_and_nothing_is_set_aside(path, name):
-    (path / name).write_text(json.dumps(json.loads((path / name).read_text()) | {"format": 2}))
+    (path / name).write_text(json.dumps(json.loads((path / name).read_text()) | {"format": 4}))
     with pytest.raises(StorageError, match="Upgrade surefoot"):
         survivor.loop(path)
     assert RunFolder(path).steps() == [0, 2, 4]

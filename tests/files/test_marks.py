@@ -107,8 +107,6 @@ def test_a_mark_among_numbers_is_a_bad_row_and_among_words_a_class(tmp_path, mar
         with pytest.raises(SurefootError, match=r"line 12: the label .* marks a missing value"):
             reader(table(["0", "1"]), COLUMNS)
     assert classes_of(read(table(["0", "1"]), skip_bad_rows=True)).names == ["0", "1"]
-    keeping = [COLUMNS[0], Column("label", kind="label", keep_na=True)]
-    assert classes_of(read(table(["0", "1"]), keeping)).names == ["0", "1", mark]
     assert mark in classes_of(read(table(["EU", "SA"]))).names
 
 

@@ -109,8 +109,8 @@ def test_json_that_troubles_a_parser_is_damage(stored, text):
 
 def test_a_newer_format_is_not_damage(stored):
     folder, path, content = stored
-    path.write_text(json.dumps(content | {"format": 2}))
-    with pytest.raises(StorageError, match=r"has format 2.*Upgrade") as caught:
+    path.write_text(json.dumps(content | {"format": 4}))
+    with pytest.raises(StorageError, match=r"has format 4.*Upgrade") as caught:
         folder.manifest(1)
     assert not isinstance(caught.value, Damage)
 
@@ -174,8 +174,9 @@ def test_any_strict_json_round_trips(state, run):
     assert repr(decode(encode(manifest), "here")) == repr(manifest)
 
 
-def test_format_1_is_pinned(tmp_path):
+def test_the_checksums_of_format_1_are_pinned(tmp_path, monkeypatch):
     """Folders written by a release must open in every later one."""
+    monkeypatch.setattr(document, "FORMAT", 1)
     folder = RunFolder(tmp_path)
     manifest = save(folder, 1, bytes(range(16)), cuts=(1,), run={"loss": 1e-7, "name": "é"})
     assert json.loads(encode(manifest))["checksum"] == "b4212ce8bc46381417b91f88d7179e02"

@@ -13,7 +13,7 @@ from support.training import At, Crash
 
 import surefoot
 from surefoot import supervision
-from surefoot.run.recovery import CopySchedule
+from surefoot.run.save_policy import CopySchedule
 
 pytestmark = needs(1)
 

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainingArguments
 
 import surefoot
+from surefoot.debug.drill import drilled
 from surefoot.integrations.transformers import Trainer, resumable
 
 KILLS = ["step 2", "start of epoch 1", "step 5"]
@@ -207,7 +208,7 @@ def test_the_chat_example(tmp_path, capfd):
 
     def script(folder):
         forget_deepspeed()
-        os.environ["SUREFOOT_DRILL"] = '{"save_every": 3}'
+        os.environ.update(drilled(save_every=3))
         datasets.config.HF_DATASETS_CACHE = tmp_path / "cache"
         options = ["--model", tmp_path / "tiny", "--steps", 40, "--lr", 0.01]
         sys.argv = ["chat", *map(str, [folder.parent, tmp_path / "chats.jsonl", *options])]

@@ -29,6 +29,8 @@ def train(folder, at_step=lambda model, step: None, *, max_norm=None, steps=12, 
     said, handler = [], logging.Handler(logging.WARNING)
     handler.emit = lambda record: said.append(record.getMessage())
     logging.getLogger("surefoot").addHandler(handler)
+    logging.captureWarnings(True)
+    logging.getLogger("py.warnings").addHandler(handler)
     options = {"batch_size": 12, "seed": 0, "save_every": 4, "progress": False, **options}
     surefoot.Trainer(folder, build, loss_fn, **options).fit(data, steps=steps)
     logging.getLogger("surefoot").removeHandler(handler)

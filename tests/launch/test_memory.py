@@ -12,8 +12,9 @@ from support.supervised import events, notes, outcome, resumes, training
 
 import surefoot
 from surefoot.checkpoint.memory.room import free_bytes
+from surefoot.debug.drill import drilled
 from surefoot.folder.folder import RunFolder
-from surefoot.run.recovery import CopySchedule
+from surefoot.run.save_policy import CopySchedule
 
 
 def with_and_without_faults(tmp_path, body, *flags, **env):
@@ -278,7 +279,7 @@ def test_a_recipe_on_two_processes_survives_a_kill_and_stops_on_sigusr1(tmp_path
     assert ended.status == 128 + signal.SIGUSR1 and "Traceback" not in ended.err
     assert "was ended by signal 9" in ended.err and resumes(out)[0][0] > 0
 
-    env = {"SUREFOOT_DRILL": f'{{"stop_at": {surefoot.status(out)["step"]}}}'}
+    env = drilled(stop_at=surefoot.status(out)["step"])
     straight = tmp_path / "straight"
     command.surefoot("train", "lm", "--out", straight, "--nproc", 2, *tiny, env=env)
     assert outcome(out) == outcome(straight)

@@ -260,7 +260,6 @@ def test_a_nemo_manifest_cuts_its_recordings(tmp_path):
         "long@2.5": (20000, 24000),
         "long": (0, 24000),
     }
-    assert {each.clip.seconds for each in utterances(path, offsets=False)} == {3}
 
 
 @pytest.mark.parametrize("name", ["a.ndjson", "A.JSON"])

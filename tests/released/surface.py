@@ -19,6 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 import surefoot
+from surefoot import toolkit
 from surefoot.cli import main as command
 from surefoot.recipes import files
 
@@ -109,8 +110,9 @@ def _describe_class(name, kind):
 
 
 def python_names():
-    for module in (surefoot, files):
-        for name in module.__all__:
+    shown = ("Column", "Classes", "read_rows", "read_splits")  # the rest is in no user doc
+    for module, names in ((surefoot, surefoot.__all__), (toolkit, toolkit.__all__), (files, shown)):
+        for name in names:
             yield from describe_value(f"{module.__name__}.{name}", getattr(module, name))
 
 

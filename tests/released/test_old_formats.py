@@ -71,6 +71,12 @@ def write(folder, scratch):
     with_run(folder / "run", crash=True)
     with_trainer(folder / "trainer", crash=True)
     on_ranks(2, scratch, lambda rank: with_trainer(folder / "sharded", True, "fsdp"))
+    # A traceback names this machine's paths, and a step's record holds its processor's bits.
+    for file in [*folder.rglob(".surefoot-crash"), *folder.rglob("checks.json")]:
+        file.unlink()
+    for log in folder.rglob("events.jsonl"):
+        lines = log.read_text().splitlines(keepends=True)
+        log.write_text("".join(line for line in lines if json.loads(line)["event"] != "crash"))
 
 
 def test_every_format_up_to_the_present_one_is_kept(tmp_path):

@@ -87,6 +87,8 @@ def assert_holds(actual, recorded, tolerance=0, where="top"):
     """All that was recorded is there. A later release may add keys."""
     if isinstance(recorded, dict):
         for key, value in recorded.items():
+            if key in ("keep_na", "offsets") and where.endswith("/config"):
+                continue  # these settings are gone, and the migration drops them
             assert key in actual, f"{where} has lost {key}"
             assert_holds(actual[key], value, tolerance, f"{where}/{key}")
     elif isinstance(recorded, list):

@@ -186,9 +186,9 @@ def test_a_restore_that_differs_is_level_3_and_a_strict_error(tmp_path):
         return job
 
     crashed(tmp_path, job())
+    with pytest.raises(surefoot.SurefootError, match=r"was saved: counter/count.*strict=True"):
+        job().train(tmp_path, strict=True)
     with pytest.warns(RuntimeWarning, match="not what was saved"):
-        with pytest.raises(surefoot.SurefootError, match="strict=True: once restored, counter/cou"):
-            job().train(tmp_path, strict=True)
         job().train(tmp_path)
     assert [each["level"] for each in events(tmp_path, "resume")] == [3]
 

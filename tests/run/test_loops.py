@@ -297,7 +297,7 @@ def test_what_cannot_be_logged_is_named(tmp_path, values):
 
 @pytest.mark.parametrize("save_every", ["0.001s", "auto"])
 def test_saves_by_time(tmp_path, save_every, monkeypatch):
-    monkeypatch.setattr("surefoot.run.save_schedule._PRIOR_SECONDS", 1e-9)
+    monkeypatch.setattr("surefoot.run.save_policy._PRIOR_SECONDS", 1e-9)
     run, _ = counting(tmp_path, save_every=save_every)
     with run:
         for _ in run.steps(10**7):
@@ -307,7 +307,7 @@ def test_saves_by_time(tmp_path, save_every, monkeypatch):
 
 
 def test_no_automatic_save_is_due_while_the_last_is_being_written(tmp_path, monkeypatch):
-    monkeypatch.setattr("surefoot.run.save_schedule._PRIOR_SECONDS", 1e-9)
+    monkeypatch.setattr("surefoot.run.save_policy._PRIOR_SECONDS", 1e-9)
     write, released, writes = Saver._write, threading.Event(), []
 
     def slowly(self, *arguments):

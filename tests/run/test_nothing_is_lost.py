@@ -99,7 +99,7 @@ def test_what_was_kept_for_good_stays_whatever_later_starts_pass(tmp_path):
 
 
 def test_a_checkpoint_can_be_asked_for_and_kept(tmp_path):
-    count(tmp_path, 8, lambda run: run.step == 2 and run._session.request(keep=True))
+    count(tmp_path, 8, lambda run: run.step == 2 and run._session.control.request(keep=True))
     count(tmp_path, 12)
     assert kept(tmp_path) == [3, 12]
     assert [each["step"] for each in events(tmp_path, "checkpoint")][:4] == [0, 2, 3, 4]

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset, random_split
 import surefoot
 from surefoot import Run, SurefootError
 from surefoot.arguments import seconds
-from surefoot.run.save_schedule import young_daly
+from surefoot.run.save_policy import young_daly
 
 
 def job(folder, *, lr=0.1, width=3, gamma=0.9, size=12, batch_size=4, steps=6, **options):

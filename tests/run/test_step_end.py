@@ -2,8 +2,8 @@
 
 import pytest
 
-from surefoot.run.requests import Requests
-from surefoot.run.step_end import StepEnd, decide
+from surefoot.run.control import Requests
+from surefoot.run.save_policy import StepEnd, decide
 
 
 @pytest.mark.parametrize(
@@ -18,13 +18,11 @@ from surefoot.run.step_end import StepEnd, decide
         ({}, "kept scheduled", {"urgent": True, "due": True}),
         ({"exit_status": 143}, "", {"exit_status": 143}),
         ({"exit_status": 143}, "kept", {"urgent": True, "exit_status": 143}),
-        ({}, "at_stop", {"exit_status": 75}),
-        ({"exit_status": 143}, "at_stop", {"exit_status": 75}),
         ({"stop": True}, "scheduled", {"finish": True}),
-        ({"exit_status": 143}, "at_target at_stop kept", {"finish": True}),
+        ({"exit_status": 143}, "at_target kept", {"finish": True}),
     ],
 )
 def test_the_decision(asked, facts, expected):
-    flags = {name: name in facts.split() for name in ("at_target", "at_stop", "kept", "scheduled")}
+    flags = {name: name in facts.split() for name in ("at_target", "kept", "scheduled")}
     end = decide(Requests(**asked), **flags)
     assert (end, end.saves) == (StepEnd(**expected), bool(expected))

@@ -82,8 +82,8 @@ def train(folder=os.getenv("FOLDER", f"{HERE}/run"), steps=12, valid=None, **opt
 
 # Tests must not depend on how long a copy takes on a busy machine.
 EVERY_STEP = """
-import surefoot.run.recovery
-surefoot.run.recovery.CopySchedule.is_due = lambda *_: True
+import surefoot.run.save_policy
+surefoot.run.save_policy.CopySchedule.is_due = lambda *_: True
 """
 
 

@@ -57,7 +57,6 @@ class Saving:
     Their copy can overlap the next forward pass."""
     replicated: tuple[str, ...] = ()
     """The entries that a strategy keeps the same on all processes. A difference is a fault."""
-    strict: bool = False
 
 
 class FolderTier:
@@ -93,7 +92,7 @@ class FolderTier:
                 folder.events.append(manifest.step, "damage", file=damage.file, repaired=True)
 
     def read(self, manifest: Manifest) -> AbstractContextManager[dict[str, Any]]:
-        return open_entries(self._folder, manifest, self._group)
+        return open_entries(self._folder, manifest, saved_rank(self._folder, manifest, self._group))
 
     def go_on_from(self, manifest: Manifest) -> None:
         """Let later checkpoints share this one's frozen tensors."""
@@ -168,21 +167,14 @@ def process_count(manifest: Manifest) -> int:
 
 
 @contextmanager
-def open_entries(
-    folder: RunFolder, manifest: Manifest, group: Group | None = None
-) -> Iterator[dict[str, Any]]:
-    """The saved entries by name. Verify the checkpoint first: reading checks nothing.
-
-    A process gets its own copy of an entry if the process count is unchanged, else the first's.
-    """
+def open_entries(folder: RunFolder, manifest: Manifest, rank: int = 0) -> Iterator[dict[str, Any]]:
+    """One process's saved entries by name. Verify the checkpoint first: reading checks nothing."""
     if not isinstance(entries := manifest.state.get("entries", {}), dict):
         raise StorageError(f"Step {manifest.step} of {folder.location} does not list its entries.")
     trees, mine = dict(entries), own.NOTHING
-    if group is not None and group.size != process_count(manifest):
-        _refuse_if_divided(folder, manifest, group.size)
-    elif group is not None and group.rank > 0:
-        trees.update(manifest.state["processes"][group.rank - 1])
-        mine = own.Own.of(manifest, group.rank)
+    if rank > 0:
+        trees.update(manifest.state["processes"][rank - 1])
+        mine = own.Own.of(manifest, rank)
     with folder.reader(manifest) as reader:
 
         def find(name: str) -> Stored:
@@ -200,8 +192,11 @@ def open_entries(
         yield {name: decode(tree, find) for name, tree in trees.items()}
 
 
-def _refuse_if_divided(folder: RunFolder, manifest: Manifest, processes: int) -> None:
-    count = process_count(manifest)
+def saved_rank(folder: RunFolder, manifest: Manifest, group: Group) -> int:
+    """Whose entries a process takes: its own on the same process count, and else the first's."""
+    count, processes = process_count(manifest), group.size
+    if count == processes:
+        return group.rank
     for rank in range(1, count):
         if name := own.Own.of(manifest, rank).trained:
             raise SurefootError(
@@ -210,3 +205,4 @@ def _refuse_if_divided(folder: RunFolder, manifest: Manifest, processes: int) ->
                 "processes. Only tensors that are DTensors, or the same everywhere, move to "
                 "another number."
             )
+    return 0

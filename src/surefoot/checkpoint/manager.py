@@ -3,9 +3,10 @@
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,29 +14,37 @@ from torch.optim import Optimizer
 from surefoot.checkpoint import frozen
 from surefoot.checkpoint.disk import FolderTier, Saving, Tier, process_count
 from surefoot.checkpoint.memory.tier import MemoryTier
-from surefoot.checkpoint.replicas import Diverged, ReplicaCheck
+from surefoot.checkpoint.own import Encoded
+from surefoot.checkpoint.replicas import Check, Diverged, ReplicaCheck
 from surefoot.checkpoint.retention import Best, Kept
-from surefoot.checkpoint.snapshot import Snapshot, take, take_together
+from surefoot.checkpoint.snapshot import Snapshot, cut, encode_state, take, take_together
 from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Cursor
 from surefoot.errors import Damage, StorageError, SurefootError
+from surefoot.findings import Finding
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import CheckpointRecord, Place
 from surefoot.group import Topology
-from surefoot.state.state import Entry, State
+from surefoot.state.state import EXTRAS, Entry, State, not_as_saved
 from surefoot.state.tree import materialise
 from surefoot.supervision import supervisor
 
 log = logging.getLogger("surefoot")
 
 
+Load = Callable[..., list[Finding]]
+"""Another way to load a checkpoint than exactly, with the arguments of `WarmStart.restore`."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
-    """One that has been verified, and is not yet restored."""
+    """One that has been verified and opened. It stays open until the manager's `close`."""
 
     tier: Tier
     manifest: Manifest
+    entries: dict[str, Any]
+    """This process's saved values, with their tensors not yet read."""
     cursor: Cursor
     damaged: Sequence[tuple[Tier, int, Damage]]
     """The later ones that were passed over."""
@@ -68,13 +77,15 @@ class CheckpointManager:
         topology: Topology,
         saving: Saving,
         best: Best,
+        decide: Callable[[Iterable[Finding]], None],
     ) -> None:
+        """`decide` is given what the checks of a save find, and may raise to prevent it."""
         self._stream = _Stream()
         self.state = State({**entries, "_stream": self._stream})
         self.best = best
         self.saved_step = self._committed_step = 0  # in the folder
         self.kept = Kept(saving.keep_every)
-        self._replicated, self._strict = saving.replicated, saving.strict
+        self._replicated, self._decide = saving.replicated, decide
         self.unbounded: list[str] = []  # tensors that may be non-finite, as they began so
         self._folder, self._topology, self._group = folder, topology, topology.world
         self._durable = FolderTier(folder, self.state, self._group, saving)
@@ -82,10 +93,12 @@ class CheckpointManager:
         shared = {name for name in self.state.entries if not self.state.per_process(name)}
         unproven = shared.difference(saving.replicated)
         self._memory = MemoryTier(folder, self._group, above, unproven) if above else None
-        self._replicas = ReplicaCheck(self.state, topology, saving.replicated, strict=saving.strict)
+        self._replicas = ReplicaCheck(self.state, topology, saving.replicated)
         self._tiers: list[Tier] = [self._durable, *filter(None, [self._memory])]
         self._built_shapes = self.state.buffer_shapes()
         self._reshaped: set[str] = set()
+        self._opened: list[ExitStack] = []
+        self._for_save: Callable[[], Encoded] | None = None
 
     # Finding
 
@@ -102,7 +115,7 @@ class CheckpointManager:
             except Damage as damage:
                 damaged.append((tier, step, damage))
             else:
-                return Checkpoint(tier, manifest, self._cursor(tier, manifest), damaged)
+                return self._open(tier, manifest, damaged)
         found = "".join(f"\n  {damage}" for _, _, damage in damaged)
         raise StorageError(
             f"{self._folder.location} has no sound checkpoint, so the run cannot resume.{found}\n"
@@ -110,31 +123,31 @@ class CheckpointManager:
             "(--fresh), which keeps the old run beside it."
         )
 
-    def _cursor(self, tier: Tier, manifest: Manifest) -> Cursor:
+    def _open(
+        self, tier: Tier, manifest: Manifest, damaged: Sequence[tuple[Tier, int, Damage]]
+    ) -> Checkpoint:
         place, same_count = manifest.record.cursor, process_count(manifest) == self._group.size
+        saved: dict[str, Any] = {}
 
         def read() -> None:
-            with tier.read(manifest) as saved:
-                self._stream.value = materialise(saved.get("_stream")) if same_count else None
+            self._opened.append(files := ExitStack())
+            saved.update(files.enter_context(tier.read(manifest)))
+            self._stream.value = materialise(saved.get("_stream")) if same_count else None
 
         self._group.each(read)
-        return Cursor(place.epoch, place.batch, place.sample, self._stream.value)
+        cursor = Cursor(place.epoch, place.batch, place.sample, self._stream.value)
+        return Checkpoint(tier, manifest, saved, cursor, damaged)
 
-    @contextmanager
-    def peek(self, checkpoint: Checkpoint | None) -> Iterator[dict[str, Any]]:
-        """The saved entries, with their tensors not yet read."""
-        if checkpoint is None:
-            yield {}
-            return
-        with checkpoint.tier.read(checkpoint.manifest) as saved:
-            yield saved
+    def close(self) -> None:
+        """Let go of the files of the checkpoints that were opened."""
+        while self._opened:
+            self._opened.pop().close()
 
     def misfits(self, checkpoint: Checkpoint) -> list[str]:
         """Why the live objects, on any process, cannot take the saved values."""
-        reshaped = checkpoint.manifest.record.reshaped
-        with self.peek(checkpoint) as saved:
-            names = [name for name in self.state.entries if name in saved]
-            found = [self.state.differences(name, saved[name], reshaped) for name in names]
+        saved, reshaped = checkpoint.entries, checkpoint.manifest.record.reshaped
+        names = [name for name in self.state.entries if name in saved]
+        found = [self.state.differences(name, saved[name], reshaped) for name in names]
         mine = [misfit for misfits in found for misfit in misfits]
         return next(filter(None, self._group.gather(mine)), [])
 
@@ -154,7 +167,10 @@ class CheckpointManager:
         """
 
         def mine() -> int:
-            total = sum(part.data.nbytes for part in self._snapshot().parts if not part.frozen)
+            encoded = encode_state(self.state, self._group.rank)
+            self._check_loadable(encoded)  # the first call notes how the script builds its objects
+            parts = cut(encoded, self._group.rank).parts
+            total = sum(part.data.nbytes for part in parts if not part.frozen)
             for _, optimizer in self.state.find(Optimizer):
                 unmade = self._topology.writes and not optimizer.state
                 for group in optimizer.param_groups if unmade else ():
@@ -172,28 +188,10 @@ class CheckpointManager:
         self._group.first(self._folder.reset)
         self.unbounded = self._non_finite_anywhere()
 
-    def restore(self, checkpoint: Checkpoint, warm_start: Any = None) -> list[str]:
-        """Load a checkpoint into the live objects, and set all later ones aside.
-
-        Returns what did not come back as it was saved, on any process.
-        """
-        record, warm = checkpoint.manifest.record, warm_start is not None
-        self._reshaped |= self._changed_buffers() | set(record.reshaped)
-        # Saves have had a token for as long as they have had notes of identity.
-        noted = bool(record.token) or checkpoint.tier is self._memory
-
-        def load() -> list[str]:
-            with self.peek(checkpoint) as saved:
-                if warm:
-                    warm_start.restore(saved, self._reshaped, noted=noted)
-                    return []
-                return self.state.restore(saved, noted=noted)
-
-        mismatches = next(filter(None, self._group.each(load)), [])
-        if mismatches and self._strict:
-            raise SurefootError(
-                f"This resume is not exact, and strict=True: once restored, {mismatches[0]}."
-            )
+    def restore(self, checkpoint: Checkpoint, load: Load | None = None) -> None:
+        """Load a checkpoint, exactly or by `load`, and set all later ones aside."""
+        record, warm = checkpoint.manifest.record, load is not None
+        self._load(checkpoint, load)
         self._set_aside_after(checkpoint)
         self._replicas.go_on_from(record.environment)
         memory, copied = self._memory, checkpoint.tier is self._memory
@@ -211,14 +209,37 @@ class CheckpointManager:
             message = "Step %s was kept for good, and is now in aside/. It will be saved again."
             for step in undone if self._topology.writes else ():
                 log.warning(message, step)
-        return mismatches
+
+    def undo_changes(self, checkpoint: Checkpoint, load: Load | None = None) -> None:
+        """Go back to the checkpoint that was just restored. Its tensors are read only if needed."""
+        saved, state = checkpoint.entries, self.state
+        if load is not None or self._group.any(next(state.mismatches(saved), None) is not None):
+            self._load(checkpoint, load)
+            return
+        entries = (name for name, live in state.entries.items() if isinstance(live, Entry))
+        uncompared = {name: saved[name] for name in (*entries, *EXTRAS) if name in saved}
+        self._group.each(lambda: state.restore(uncompared))
+
+    def _load(self, checkpoint: Checkpoint, load: Load | None) -> None:
+        saved, record = checkpoint.entries, checkpoint.manifest.record
+        self._reshaped |= self._changed_buffers() | set(record.reshaped)
+
+        def mine() -> list[str]:
+            if load is not None:  # its values are fitted to new settings, and so are not compared
+                self._decide(load(saved, self._reshaped, noted=not record.unnoted))
+                return []
+            self._decide(self.state.restore(saved, noted=not record.unnoted))
+            return list(self.state.mismatches(saved))
+
+        if mismatches := next(filter(None, self._group.each(mine)), None):
+            self._decide([not_as_saved(mismatches)])
 
     def _save_again(self, step: int, record: CheckpointRecord) -> None:
         """For a copy in memory whose save to the folder was cut short by the kill."""
-        check = self._replicas.before_save(step)
+        snapshot, check = self._checked_snapshot(step)
         record = replace(record, token=os.urandom(8).hex())
         with suppress(Diverged):  # the next save will find that too, and can roll back
-            self._durable.save(step, self._to_save(), record, True, check)
+            self._durable.save(step, snapshot, record, True, check)
 
     def _set_aside_after(self, checkpoint: Checkpoint) -> None:
         damaged = {(tier, step) for tier, step, _ in checkpoint.damaged}
@@ -235,10 +256,30 @@ class CheckpointManager:
 
     def save(self, step: int, cursor: Cursor, record: CheckpointRecord, *, block: bool) -> None:
         """`record` says where the run stands. What concerns the state is added here."""
-        check = self._replicas.before_save(step)
-        record = self._completed(record, step, cursor)  # early: it puts the stream into the state
-        self._durable.save(step, self._to_save(), record, block, check)
+        self._stream.value = cursor.stream
+        snapshot, check = self._checked_snapshot(step)
+        self._durable.save(step, snapshot, self._completed(record, step, cursor), block, check)
         self._committed_step, self.saved_step = self.saved_step, step
+
+    def _checked_snapshot(self, step: int) -> tuple[Snapshot, Check | None]:
+        """With what this process does not hold as the first does. All must call it together."""
+        encoded, self._for_save = self._for_save or self._encoder(), None
+        snapshot = take_together(encoded, self.state, self._group, self._replicated)
+        self._check_loadable(encoded())
+        check, findings = self._replicas.before_save(step, encoded())
+        self._decide(findings)
+        return snapshot, check
+
+    def _encoder(self) -> Callable[[], Encoded]:
+        """Gives the state as it is now, encoded at the first call. All must call this together."""
+        for entry in self.state.entries.values():
+            if isinstance(entry, Entry):
+                entry.gather()
+        return cache(lambda: encode_state(self.state, self._group.rank))
+
+    def _check_loadable(self, encoded: Encoded) -> None:
+        if self._topology.writes:
+            self._decide(self.state.unloadable(encoded.captured))
 
     @property
     def copies(self) -> bool:
@@ -246,16 +287,16 @@ class CheckpointManager:
         return self._memory is not None and self._memory.fits
 
     def copy(self, step: int, cursor: Cursor, record: CheckpointRecord, *, saves: bool) -> None:
-        """As `save`, but to memory. `saves` says that a save of this step is to follow."""
+        """As `save`, but to memory. `saves` says that a save of this very state is to follow."""
         assert self._memory is not None
-        record = self._completed(record, step, cursor)
-        self._gather()
-        everything = None
+        self._stream.value = cursor.stream
+        encoded, everything = self._encoder(), None
+        self._for_save = encoded if saves else None
         with suppress(SurefootError):  # only a save may refuse the state
-            everything = take(self.state, self._group.rank, everything=True)
+            everything = cut(encoded(), self._group.rank, everything=True)
         if self._group.any(everything is None) or everything is None:
             return
-        awaited = step if saves else self.saved_step
+        record, awaited = self._completed(record, step, cursor), step if saves else self.saved_step
         self._memory.copy(step, everything, record, committed=self.committed_step, awaited=awaited)
 
     @property
@@ -265,7 +306,6 @@ class CheckpointManager:
         return self._committed_step if unsure else self.saved_step
 
     def _completed(self, record: CheckpointRecord, step: int, cursor: Cursor) -> CheckpointRecord:
-        self._stream.value = cursor.stream
         self._reshaped |= self._changed_buffers()
         return replace(
             record,
@@ -310,26 +350,14 @@ class CheckpointManager:
 
     def check_finite(self, step: int) -> None:
         """Look now, and not only at the next save. Every process raises `NonFinite`, or none."""
-        mine = next(self._snapshot().non_finite(self.unbounded), None)
+        mine = next(take(self.state, self._group.rank).non_finite(self.unbounded), None)
         if name := next(filter(None, self._group.gather(mine)), None):
             raise NonFinite(step, name)
 
     def _non_finite_anywhere(self) -> list[str]:
-        found = self._group.gather(list(self._to_save().non_finite()))
+        snapshot = take_together(self._encoder(), self.state, self._group, self._replicated)
+        found = self._group.gather(list(snapshot.non_finite()))
         return sorted({name for names in found for name in names})
-
-    def _to_save(self) -> Snapshot:
-        """With what this process does not hold as the first does. All must call it together."""
-        self._gather()
-        return take_together(self.state, self._group, self._replicated)
-
-    def _gather(self) -> None:
-        for entry in self.state.entries.values():
-            if isinstance(entry, Entry):
-                entry.gather()
-
-    def _snapshot(self) -> Snapshot:
-        return take(self.state, self._group.rank)
 
     def _changed_buffers(self) -> set[str]:
         """Those that training has resized, made or dropped: that is no changed setting."""

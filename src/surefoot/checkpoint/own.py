@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from surefoot.folder.manifest import Manifest
 from surefoot.group import Group
-from surefoot.state.checksums import checksums
+from surefoot.state.digest import Digest, Mark, diff, digest
 from surefoot.state.state import State
 from surefoot.state.tensors import Shard, Stored, is_distributed, shard_of
 from surefoot.state.tree import Tensors, decode
@@ -44,6 +44,7 @@ def holders(tensor: Tensor | Shard, shard: Shard, rank: int) -> Sequence[int]:
 class Encoded:
     """All of one process's state."""
 
+    captured: dict[str, Any]
     trees: dict[str, Any] = field(default_factory=dict)
     tensors: Tensors = field(default_factory=dict)
     shared: set[str] = field(default_factory=set)
@@ -56,8 +57,8 @@ class Summary:
 
     rank: int
     trees: dict[str, str] = field(default_factory=dict)
-    whole: dict[str, str] = field(default_factory=dict)
-    sharded: dict[str, tuple[int, str]] = field(default_factory=dict)
+    whole: Digest = field(default_factory=dict)
+    sharded: dict[str, tuple[int, Mark | str]] = field(default_factory=dict)
     """Of tensors whose mesh is only some of the processes, with the first of those."""
 
     def for_others(self) -> "Summary":
@@ -91,7 +92,7 @@ NOTHING = Own()
 
 def summarise(encoded: Encoded, group: Group, replicated: Collection[str]) -> Summary:
     entries = encoded.shared.difference(replicated)
-    trees = {name: _checksum_of(encoded.trees[name]) for name in entries}
+    trees = {name: checksum(json.dumps(encoded.trees[name]).encode()) for name in entries}
     shards = {}
     for name, tensor in encoded.tensors.items():
         entry, shard = name.partition("/")[0], shard_of(tensor)
@@ -101,11 +102,8 @@ def summarise(encoded: Encoded, group: Group, replicated: Collection[str]) -> Su
             compared = isinstance(tensor, Tensor) and entry in entries
         if compared:
             shards[name] = shard
-    found = iter(checksums([part for shard in shards.values() for _, part in shard.parts]))
     summary = Summary(group.rank, trees)
-    for name, shard in shards.items():
-        parts = [(start, next(found)) for start, _ in shard.parts]
-        mark = _checksum_of([str(shard.dtype), shard.shape, parts])
+    for (name, shard), mark in zip(shards.items(), digest(shards).values(), strict=True):
         if shard.ranks:
             summary.sharded[name] = (shard.ranks[0], mark)
         else:
@@ -115,11 +113,8 @@ def summarise(encoded: Encoded, group: Group, replicated: Collection[str]) -> Su
 
 def compare(state: State, encoded: Encoded, mine: Summary, everyone: Sequence[Summary]) -> Own:
     first = everyone[0]
-    names = {
-        name: prefix(mine.rank) + name
-        for name, mark in mine.whole.items()
-        if mark != first.whole.get(name)
-    }
+    differing = diff(first.whole, mine.whole)
+    names = {name: prefix(mine.rank) + name for name in differing if name in mine.whole}
     for name, (leader, _) in mine.sharded.items():
         held = [each.sharded[name] for each in everyone if name in each.sharded]
         ours, theirs = ({mark for at, mark in held if at == each} for each in (leader, 0))
@@ -131,9 +126,5 @@ def compare(state: State, encoded: Encoded, mine: Summary, everyone: Sequence[Su
         for name in names
         if isinstance(encoded.tensors[name], nn.Parameter) or name.startswith(of_optimizers)
     )
-    trees = frozenset(name for name, mark in mine.trees.items() if mark != first.trees.get(name))
+    trees = frozenset(diff(first.trees, mine.trees).keys() & mine.trees.keys())
     return Own(trees, names, next(trained, None))
-
-
-def _checksum_of(value: Any) -> str:
-    return checksum(json.dumps(value).encode())

@@ -1,19 +1,18 @@
 """Checking, at each save, that the processes which should hold the same tensors do."""
 
 import json
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 
-from surefoot.checkpoint.snapshot import take
+from surefoot.checkpoint.own import Encoded
 from surefoot.checkpoint.writer import Unsound
-from surefoot.errors import TrainingError
+from surefoot.findings import Finding, Kind
 from surefoot.group import Group, Topology
-from surefoot.state.checksums import checksums_later
+from surefoot.state.digest import Digest, Mark, digest_later
 from surefoot.state.state import State
+from surefoot.state.tensors import is_frozen
+from surefoot.state.tree import Tensors
 from surefoot.storage.content import checksum
-
-log = logging.getLogger("surefoot")
 
 DRIFTING = "differ between replicas"
 """In a checkpoint's conditions: the tensors that training itself makes differ."""
@@ -38,11 +37,9 @@ class Diverged(Unsound):
 class ReplicaCheck:
     """A first difference is taken for a fault, and rolled back. One that comes back is none."""
 
-    def __init__(
-        self, state: State, topology: Topology, entries: Collection[str], *, strict: bool
-    ) -> None:
+    def __init__(self, state: State, topology: Topology, entries: Collection[str]) -> None:
         self.drifting: set[str] = set()
-        self._state, self._world, self._strict = state, topology.world, strict
+        self._state, self._world = state, topology.world
         self._entries = entries if topology.replicas.size > 1 else ()
         self._found_at: int | None = None  # set by the saving thread, and read after a restore
         self._redoing_until: int | None = None
@@ -55,11 +52,15 @@ class ReplicaCheck:
     def conditions(self) -> dict[str, list[str]]:
         return {DRIFTING: sorted(self.drifting)} if self.drifting else {}
 
-    def before_save(self, step: int) -> Check | None:
-        """What the saving thread must call before it commits, so that training need not wait."""
+    def before_save(self, step: int, encoded: Encoded) -> tuple[Check | None, list[Finding]]:
+        """What the saving thread must call before it commits, so that training need not wait.
+
+        While steps are being redone, the answer is needed for the checkpoint's record, and so is
+        found at once.
+        """
         if not self._entries:
-            return None
-        held = self._checksums()
+            return None, []
+        held = digest_later(self._compared(encoded))
 
         def check(group: Group) -> None:
             if diverged := _compare(step, held(), group):
@@ -67,43 +68,35 @@ class ReplicaCheck:
                 raise diverged
 
         if self._redoing_until is None:
-            return check
-        # The answer is needed now, as it goes into this checkpoint's record.
-        if diverged := _compare(step, held(), self._world):
-            self._accept(diverged)
+            return check, []
+        diverged = _compare(step, held(), self._world)
         if diverged or step >= self._redoing_until:
             self._redoing_until = None
-        return None
-
-    def _checksums(self) -> Callable[[], dict[tuple[str, int], str]]:
-        # Buffers are left out, as each process may rightly keep statistics of its own.
-        exempt = self.drifting | self._state.buffer_shapes().keys()
-        parts = [
-            part
-            for part in take(self._state, self._world.rank, everything=True).parts
-            if part.names[0].partition("/")[0] in self._entries
-            and not (part.frozen or part.names[0] in exempt)
-        ]
-        keys = [(part.names[0], part.start) for part in parts]
-        later = checksums_later([part.data for part in parts])
-        return lambda: dict(zip(keys, later(), strict=True))
-
-    def _accept(self, diverged: Diverged) -> None:
+        if diverged is None:
+            return None, []
+        self.drifting.update(diverged.tensors)
         message = (
             f"{diverged} It did so again when the steps were redone, so the forward pass or a "
             "callback changes it on each process apart, as nn.Embedding(max_norm=) does, or a "
             "device is faulty. Checkpoints hold the first process's values, so a resume keeps the "
             "samples (level 2) but not the bits. Make the change on every process alike."
         )
-        if self._strict:
-            raise TrainingError(f"{message} strict=True allows no less than level 1.")
-        self.drifting.update(diverged.tensors)
-        if self._world.rank == 0:
-            log.warning("%s", message)
+        return None, [Finding(Kind.INEXACT, message)]
+
+    def _compared(self, encoded: Encoded) -> Tensors:
+        # Buffers are left out, as each process may rightly keep statistics of its own.
+        exempt = self.drifting | self._state.buffer_shapes().keys()
+        return {
+            name: tensor
+            for name, tensor in encoded.tensors.items()
+            if name.partition("/")[0] in self._entries and not (name in exempt or is_frozen(tensor))
+        }
 
 
-def _compare(step: int, mine: dict[tuple[str, int], str], group: Group) -> Diverged | None:
+def _compare(step: int, held: Digest, group: Group) -> Diverged | None:
     """Processes that hold the same parts are replicas. Most saves exchange two short strings."""
+    marks = ((name, mark) for name, mark in held.items() if isinstance(mark, Mark))
+    mine = {(name, start): each for name, mark in marks for start, each in mark.hashes}
     keys, values = (checksum(json.dumps(list(each)).encode()) for each in (mine, mine.values()))
     summaries = {tuple(each) for each in group.exchange([keys, values])}
     if len(summaries) == len({keys for keys, _ in summaries}):

@@ -74,10 +74,11 @@ class Kept:
     def load(self, step: int, record: CheckpointRecord, held: Sequence[int]) -> list[int]:
         """Go on from a checkpoint. Returns the steps that this undoes, to be saved again."""
         undone = sorted(each for each in self._steps if each > step)
-        # Release 0.2 wrote no list, only the setting.
-        every = record.info.options.get("keep_every") if record.info else None
-        self._steps = {*undone, *(each for each in held if each in record.kept)}
-        self._steps |= _multiples(held, every) | _multiples(held, self._every)
+        self._steps = {
+            *undone,
+            *set(held).intersection(record.kept),
+            *_multiples(held, self._every),
+        }
         return undone
 
 

@@ -1,12 +1,13 @@
 """The state at one moment, as the JSON and the parts of tensors that this process must write."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from surefoot.checkpoint import own
 from surefoot.checkpoint.own import OWN
@@ -15,7 +16,15 @@ from surefoot.folder.staging import Blob
 from surefoot.group import Group
 from surefoot.state import identities, kinds
 from surefoot.state.state import State
-from surefoot.state.tensors import DTYPE_NAMES, is_finite, plain, raw, shard_of
+from surefoot.state.tensors import (
+    DTYPE_NAMES,
+    is_finite,
+    is_frozen,
+    memory_of,
+    plain,
+    raw,
+    shard_of,
+)
 from surefoot.state.tree import Tensors, encode
 from surefoot.storage.content import checksum
 
@@ -87,26 +96,22 @@ def take(state: State, rank: int, *, everything: bool = False) -> Snapshot:
 
     Of models and optimizers, the first process's copy stands for all. `take_together` checks that.
     """
-    return _cut(_encode(state, rank), rank, own.NOTHING, everything)
+    return cut(encode_state(state, rank), rank, everything=everything)
 
 
-def take_together(state: State, group: Group, replicated: Collection[str] = ()) -> Snapshot:
+def take_together(
+    encoded: Callable[[], own.Encoded], state: State, group: Group, replicated: Collection[str]
+) -> Snapshot:
     """`take` on every process at once, each adding whatever it does not hold as the first does.
 
-    The `replicated` entries are known to be the same everywhere, and are not compared.
+    `encoded` is cached, and may fail on one process. The `replicated` entries are known to be the
+    same everywhere, and are not compared.
     """
     if group.size == 1:
-        return take(state, 0)
-    encoded, summary = own.Encoded(), own.Summary(group.rank)
-
-    def summarise() -> own.Summary:
-        nonlocal encoded, summary
-        encoded = _encode(state, group.rank)
-        summary = own.summarise(encoded, group, replicated)
-        return summary.for_others()
-
-    summaries = group.each(summarise)
-    return _cut(encoded, group.rank, own.compare(state, encoded, summary, summaries), False)
+        return cut(encoded(), 0)
+    summary = cache(lambda: own.summarise(encoded(), group, replicated))
+    summaries = group.each(lambda: summary().for_others())
+    return cut(encoded(), group.rank, own.compare(state, encoded(), summary(), summaries))
 
 
 def check_storable(state: State) -> None:
@@ -124,8 +129,8 @@ def _encode_entry(entry: str, value: Any, tensors: Tensors, prefix: str) -> Any:
         ) from None
 
 
-def _encode(state: State, rank: int) -> own.Encoded:
-    encoded, captured = own.Encoded(), state.capture()
+def encode_state(state: State, rank: int) -> own.Encoded:
+    encoded = own.Encoded(captured := state.capture())
     # A process with no notes of its own must say so, or it would be given the first's.
     extras = {
         k: v for k, v in state.extras(captured).items() if v or (rank and k == identities.ENTRY)
@@ -135,12 +140,12 @@ def _encode(state: State, rank: int) -> own.Encoded:
         encoded.trees[entry] = _encode_entry(entry, value, encoded.tensors, prefix)
         if not state.per_process(entry):
             encoded.shared.add(entry)
-    if not rank:
-        state.warn_if_unloadable(captured)
     return encoded
 
 
-def _cut(encoded: own.Encoded, rank: int, mine: own.Own, everything: bool) -> Snapshot:
+def cut(
+    encoded: own.Encoded, rank: int, mine: own.Own = own.NOTHING, *, everything: bool = False
+) -> Snapshot:
     """Keep what this process writes, and cut its tensors into parts."""
     left_out = set() if everything or not rank else encoded.shared - mine.trees
     snapshot = Snapshot({k: tree for k, tree in encoded.trees.items() if k not in left_out})
@@ -154,12 +159,11 @@ def _cut(encoded: own.Encoded, rank: int, mine: own.Own, everything: bool) -> Sn
         if elsewhere and not everything:
             continue
         snapshot.layouts[name] = (shard.dtype, shard.shape)
-        frozen = shard.frozen or (isinstance(tensor, nn.Parameter) and not tensor.requires_grad)
+        frozen = is_frozen(tensor)
         for start, data in [] if shard.replica and not everything else shard.parts:
             if data.numel() == 0:
                 continue
-            memory = (data.device, data.data_ptr(), data.dtype, data.stride(), data.is_conj())
-            identity = (*memory, data.shape, shard.shape, start)
+            identity = (*memory_of(data), shard.shape, start)
             if identity in tied:
                 tied[identity].names.append(name)
             else:

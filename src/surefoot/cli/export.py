@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
         if not word.partition("=")[0] or "=" not in word:
             raise SurefootError(f"--info takes KEY=TEXT, not {word!r}.")
 
-    from surefoot.recipes.exporting import export
+    from surefoot.publish import export
 
     output.show_notices()
     path = export(

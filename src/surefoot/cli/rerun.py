@@ -15,6 +15,7 @@ from surefoot.errors import SurefootError, TrainingError
 from surefoot.folder.amendments import Amendments
 from surefoot.folder.folder import RunFolder, reached, stored_info
 from surefoot.folder.records import RunInfo
+from surefoot.run.observer import observed_by
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,10 +72,9 @@ def rerun(
     with tempfile.TemporaryDirectory(prefix="surefoot-replay-") as work:
         start = _copy(folder, info, step, RunFolder(Path(work, "run")))
         skips = {at: why for at, why in planned_skips(folder).items() if start < at < step}
-        question = {"folder": folder.store.root, "step": step, "skips": skips}
-        question |= {"explain": explain, "pdb": pdb}
-        Path(work, "question.json").write_text(json.dumps(question))
-        env = {**os.environ, "SUREFOOT_REPLAY": work}
+        Path(work, "skips.json").write_text(json.dumps(skips))
+        question = {"folder": folder.store.root, "step": step, "explain": explain, "pdb": pdb}
+        env = os.environ | observed_by("surefoot.debug.replay:Replay", work=work, **question)
         # Standard output is for the answer alone. The debugger needs it, though.
         status = call(command, folder.location, env=env, stdout=None if pdb else sys.stderr)
         found = [json.loads(file.read_text()) for file in sorted(Path(work).glob("found-*"))]

@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     from surefoot.recipes.job import Job, is_first_process
     from surefoot.recipes.resolve import resolve
     from surefoot.recipes.sources import read_assignments, read_config
-    from surefoot.recipes.stored import kept_if_refused, stored_defaults
+    from surefoot.recipes.stored import explaining_refusals, stored_defaults
 
     kind = recipes.load(args.recipe, "settings").Settings
     out = os.path.expanduser(args.out)
@@ -79,11 +79,11 @@ def run(args: argparse.Namespace) -> int:
 
     output.show_notices(quiet=not is_first_process())
     job = Job(args.recipe, settings, data, out, fresh)
-    with kept_if_refused(out) if stored and is_first_process() else contextlib.nullcontext():
+    with explaining_refusals(out) if stored and is_first_process() else contextlib.nullcontext():
         outcome = recipes.load(args.recipe, "train").train(job)
     if is_first_process():
         for name, content in outcome.files.items():
-            job.write(name, content)
+            job.place.write(name, content)
         print(output.printable(outcome.text))
     return 0
 

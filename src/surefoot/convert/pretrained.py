@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from surefoot.convert.configs import without_code
 from surefoot.errors import SurefootError, need
 from surefoot.state.modules import bare_key
 from surefoot.state.state import Entry
 
 log = logging.getLogger("surefoot")
-
-_NAMES_CODE = ("attn_implementation", "experts_implementation", "auto_map", "kernel_config")
 
 
 @contextlib.contextmanager
@@ -62,15 +61,6 @@ def skeleton(name: str, config: Mapping[str, Any]) -> Any:
     except Exception as error:  # a config is checked by each model's own code
         cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
         raise SurefootError(f"transformers cannot build the {name}: {cause}.") from error
-
-
-def without_code(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config can name a kernel or a model class, which transformers would fetch and run."""
-    return {
-        key: without_code(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if not any(word in key for word in _NAMES_CODE)
-    }
 
 
 def describe(model: Any) -> dict[str, Any] | None:

@@ -3,7 +3,6 @@
 Progress comes from the checkpoint, and settings from the run as it is built now.
 """
 
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,28 +13,29 @@ from surefoot.convert.importing import binding
 from surefoot.convert.retuning import ABSENT, Item, OptimizerWarmStart
 from surefoot.convert.weights import copied
 from surefoot.errors import SurefootError
+from surefoot.findings import Finding, Kind
 from surefoot.folder.records import RunInfo
 from surefoot.state import modules
 from surefoot.state.state import EXTRAS, Entry, State
 from surefoot.state.tree import map_leaves
 
-log = logging.getLogger("surefoot")
-
 
 class WarmStart:
     """Restores it at the start, and again at any rollback, with the same result."""
 
-    def __init__(self, state: State, info: RunInfo, warns: bool) -> None:
+    def __init__(self, state: State, info: RunInfo) -> None:
         assert info.origin is not None
-        self._state, self._warns = state, warns
+        self._state = state
         self._origin, self._settings = info.origin, info.settings or {}
-        self._said: set[str] = set()
+        self._findings: list[Finding] = []
         self._built: dict[str, Any] = {}
         self._pairs: dict[str, str] | None = None
         self._bound: dict[str, tuple[str, Any]] = {}
         self._reshaped: Collection[str] = ()
 
-    def restore(self, saved: dict[str, Any], reshaped: Collection[str], *, noted: bool) -> None:
+    def restore(
+        self, saved: dict[str, Any], reshaped: Collection[str], *, noted: bool
+    ) -> list[Finding]:
         """`reshaped` names the buffers whose shapes training changes."""
         self._reshaped = reshaped
         state, captured = self._state, self._state.capture()
@@ -69,14 +69,13 @@ class WarmStart:
         values = {name: entry.result() for name, entry in entries.items()}
         # Not verified: these values are fitted to new settings, and no checkpoint holds them.
         extras = {name: saved[name] for name in EXTRAS if name in saved}
-        state.restore(extras | values, verify=False, noted=noted or bool(imported))
+        findings = state.restore(extras | values, noted=noted or bool(imported))
         for start in starts:
             start.finish()
+        return findings + self._findings
 
     def _warn(self, message: str) -> None:
-        if self._warns and message not in self._said:
-            self._said.add(message)
-            log.warning(message)
+        self._findings.append(Finding(Kind.NOTE, message))
 
     def _as_built(self, item: Item) -> Any:
         """By a rollback, training has changed the live object, so the first sight of it is kept."""

@@ -1,27 +1,30 @@
-"""A run's weights, for use outside it."""
+"""Opening any source as named tensors, and loading those into a model: exactly, or what fits.
+
+A third way to load, for a run's first checkpoint, is in `warm_start.py`.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from surefoot.checkpoint.disk import open_entries
+from surefoot.checkpoint.disk import open_entries, saved_rank
 from surefoot.convert.importing import keys
 from surefoot.convert.importing.files import stored
 from surefoot.convert.importing.reading import read_checkpoint
 from surefoot.errors import SurefootError, nearest
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.manifest import Manifest
+from surefoot.folder.stages import holds_run
 from surefoot.group import Group
 from surefoot.state import modules
 from surefoot.state.state import State
 from surefoot.state.tensors import Shard, Stored, device_offset, shard_of
 from surefoot.state.tree import map_leaves
-from surefoot.storage import layout
 
 # What training modules, Lightning's above all, call the model that they hold.
 _HOLDERS = ("", "model.", "net.", "network.", "base_model.model.", "model.model.")
@@ -35,41 +38,66 @@ def load_weights(
     `which` is "last", "best" or a kept step. Tensors that the run stores by hash alone
     (`frozen="reference"`) are left out.
     """
-    with open_weights(folder, which, entry, Group()) as stored:
-        return {key: value.read() for key, value in stored.items()}
+    with _open_run(RunFolder(folder), which, Group(), entry) as (saved, _):
+        return {key: value.read() for key, value in _readable(saved).items()}
 
 
 @contextmanager
 def open_weights(
-    folder: str | os.PathLike[str], which: str | int, entry: str, group: Group
+    source: Any, which: str | int = "last", group: Group | None = None
 ) -> Iterator[dict[str, Stored]]:
-    """The same tensors, verified and still on disk."""
-    source = RunFolder(folder)
-    manifest = group.first(lambda: source.resolve(which))
-    group.first(lambda: source.verify(manifest))
-    with open_entries(source, manifest) as entries:
-        saved = pick(entries, entry, source.location).items()
-        yield {k: v for k, v in saved if isinstance(v, Stored) and v.fill is not None}
+    """The weights of a state dict, a run folder or any checkpoint that can be imported.
+
+    No values are read until they are loaded, and then only those that this process keeps.
+    """
+    if isinstance(source, Mapping):
+        weights = source
+    elif holds_run(source):
+        with _open_run(RunFolder(os.path.expanduser(source)), which, group or Group()) as (
+            saved,
+            _,
+        ):
+            yield _readable(saved)
+        return
+    elif which != "last":
+        raise SurefootError(f"which={which!r} picks from a run folder, and {source} is not one.")
+    else:
+        weights = read_checkpoint(source, training=False).weights
+    yield {key: stored(value) for key, value in _tensors(weights).items()}
+
+
+@contextmanager
+def _open_run(
+    folder: RunFolder, which: str | int, group: Group, entry: str = "model", *, own: bool = False
+) -> Iterator[tuple[dict[str, Any], Manifest]]:
+    """One entry, verified and still on disk: the first process's, or else this one's `own`."""
+    manifest = group.first(lambda: folder.resolve(which))
+    group.first(lambda: folder.verify(manifest))
+    with open_entries(
+        folder, manifest, saved_rank(folder, manifest, group) if own else 0
+    ) as entries:
+        yield pick(entries, entry, folder.location), manifest
+
+
+def _readable(saved: Mapping[str, Any]) -> dict[str, Stored]:
+    return {k: v for k, v in saved.items() if isinstance(v, Stored) and v.fill is not None}
 
 
 @contextmanager
 def borrowed(state: State, folder: RunFolder, which: str | int, group: Group) -> Iterator[None]:
     """Put a checkpoint's weights into the live "model" entry, and the present ones back after."""
-    manifest = group.first(lambda: folder.resolve(which))
-    group.first(lambda: folder.verify(manifest))
-    present = map_leaves(state.capture(), copied)
-    with open_entries(folder, manifest, group) as entries:
-        saved = pick(entries, "model", folder.location)
+    with _open_run(folder, which, group, own=True) as (saved, manifest):
+        present = map_leaves(state.capture(), copied)
         reshaped = {*manifest.record.reshaped, *state.buffer_shapes()}
         if problems := state.differences("model", saved, reshaped):
             raise SurefootError(
                 f"The weights in {folder.location} do not fit the model: {problems[0]}."
             )
-        state.restore({"model": saved}, verify=False)
+        state.restore({"model": saved})
     try:
         yield
     finally:
-        state.restore(present, verify=False)
+        state.restore(present)
 
 
 def copied(value: Any) -> Any:
@@ -158,7 +186,7 @@ def matching(
     model: nn.Module, source: Any, which: str | int = "last", group: Group | None = None
 ) -> Iterator[Matching]:
     """What fits. The model may be sharded before it is loaded."""
-    with _weights(source, which, group or Group()) as saved:
+    with open_weights(source, which, group) as saved:
         match, pairs = _match(model, saved, source)
         yield Matching(model, match, {key: saved[pairs[key]] for key in match.loaded})
 
@@ -194,26 +222,6 @@ def _match(model: nn.Module, saved: dict[str, Stored], source: Any) -> tuple[Mat
         tuple(key for key in saved if key not in used),
         tuple(key for key in tensors if key in pairs and key not in taken),
     ), pairs
-
-
-@contextmanager
-def _weights(source: Any, which: str | int, group: Group) -> Iterator[dict[str, Stored]]:
-    """No values are read until they are loaded, and then only those that this process keeps."""
-    if isinstance(source, Mapping):
-        weights = source
-    elif "://" in os.fspath(source) or is_run(Path(source).expanduser()):
-        with open_weights(os.path.expanduser(source), which, "model", group) as saved:
-            yield saved
-        return
-    elif which != "last":
-        raise SurefootError(f"which={which!r} picks from a run folder, and {source} is not one.")
-    else:
-        weights = read_checkpoint(source, training=False).weights
-    yield {key: stored(value) for key, value in _tensors(weights).items()}
-
-
-def is_run(path: Path) -> bool:
-    return any((path / name).is_file() for name in (layout.INFO, layout.STAGES))
 
 
 def _prefixes(model: nn.Module) -> list[tuple[str, str]]:

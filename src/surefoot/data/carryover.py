@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from surefoot.data.nested import digest
+from surefoot.data.seeds import GENERATORS, generator_state, set_generator_state
 
 Carried = dict[str, tuple[str, Any] | None]
 """By attribute path: a digest of its value as built, and its value. None marks an excluded one."""
 
 _MOST_OBJECTS = 256
 _MOST_ITEMS = 2**16
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 class Carryover:
@@ -106,25 +106,20 @@ class Carryover:
             return live
         if not _is_restorable(live):
             return None
+        # A cursor holds a digest of the value, so these two forms are part of the format.
         if isinstance(live, random.Random):
             version, words, gauss = live.getstate()
             return [version, np.array(words, np.int64), gauss]
         if isinstance(live, np.random.RandomState):
             return live.get_state(legacy=False)
-        if isinstance(live, np.random.Generator):
-            return live.bit_generator.state
-        return live.get_state() if isinstance(live, torch.Generator) else live.copy()
+        return generator_state(live) if isinstance(live, GENERATORS) else live.copy()
 
     def _put(self, path: str, value: Any) -> None:
         live = self._live(path)
         if type(live) is int:
             setattr(*self._places[path], value)
-        elif isinstance(live, random.Random):
-            live.setstate((value[0], tuple(value[1].tolist()), value[2]))
-        elif isinstance(live, np.random.Generator):
-            live.bit_generator.state = value
-        elif isinstance(live, np.random.RandomState | torch.Generator):
-            live.set_state(value)
+        elif isinstance(live, GENERATORS):
+            set_generator_state(live, value)
         else:
             live[:] = value
 
@@ -139,7 +134,7 @@ def _is_restorable(value: Any) -> bool:
         return 0 < len(value) <= _MOST_ITEMS and all(type(item) in (int, str) for item in value)
     if type(value) is np.ndarray:
         return value.ndim == 1 and len(value) <= _MOST_ITEMS and value.dtype.kind in "iu"
-    if isinstance(value, _GENERATORS):
+    if isinstance(value, GENERATORS):
         return not isinstance(value, random.SystemRandom)
     return type(value) is int
 
@@ -168,6 +163,6 @@ def _attributes(dataset: Any) -> Iterator[tuple[str, tuple[Any, str]]]:
 
 
 def _may_be_stage(value: Any) -> bool:
-    if isinstance(value, (type, ModuleType, torch.nn.Module, torch.Tensor, *_GENERATORS)):
+    if isinstance(value, (type, ModuleType, torch.nn.Module, torch.Tensor, *GENERATORS)):
         return False
     return isinstance(value, list | tuple) or isinstance(getattr(value, "__dict__", None), dict)

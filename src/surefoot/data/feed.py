@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from surefoot.arguments import count
+from surefoot.findings import Finding
 
 StepsIn = Callable[[int], int | None]
 """How many steps an epoch has, if that is known."""
@@ -123,8 +124,8 @@ class Feed(ABC):
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
         """The rest of the cursor's epoch. It may be closed early, and called with any cursor."""
 
-    def seek(self, cursor: Cursor) -> str | None:
-        """Get ready to go on from a checkpoint's cursor. Call it once, before `epoch`.
+    def seek(self, cursor: Cursor) -> Finding | None:
+        """Get ready to go on from a checkpoint's cursor. Call it after a restore, before `epoch`.
 
         Returns how the data up to there differs from what was trained on, if that can be seen.
         """

@@ -9,6 +9,7 @@ import torch
 
 from surefoot.data.feed import Batch, Cursor, Feed
 from surefoot.data.nested import map_leaves, pinned
+from surefoot.findings import Finding
 
 MOVED_BYTES = 2**28
 """No more micro-batches are moved early once they hold this much. Accumulation exists because a
@@ -93,7 +94,7 @@ class PrefetchingFeed(Feed):
                     part.data = pinned(part.data)
             return batch, self._stream.record_event()
 
-    def seek(self, cursor: Cursor) -> str | None:
+    def seek(self, cursor: Cursor) -> Finding | None:
         return self._feed.seek(cursor)
 
     def steps_in(self, epoch: int) -> int | None:

@@ -11,9 +11,7 @@ import numpy as np
 import torch
 
 from surefoot.data.nested import copied, digest
-from surefoot.data.seeds import Purpose, derive, reseed_in_epoch
-
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from surefoot.data.seeds import GENERATORS, Purpose, derive, generator_state, reseed_in_epoch
 
 # The seed and epoch that each sampler has got to. It may be in a new DataLoader for the next one.
 _READY_FOR: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
@@ -61,7 +59,7 @@ class SeededSampler:
         """Set it to the rank where each process's own generators are meant to differ."""
 
     def generator_digest(self) -> str:
-        return digest([_state_of(generator) for _, _, generator in self._generators()])
+        return digest([generator_state(generator) for _, _, generator in self._generators()])
 
     def items(self, epoch: int) -> Generator[Any, None, None]:
         watched = self._watched if self._training else []
@@ -109,7 +107,7 @@ class SeededSampler:
             (layer, name, value)
             for layer in self._layers
             for name, value in getattr(layer, "__dict__", {}).items()
-            if isinstance(value, _GENERATORS)
+            if isinstance(value, GENERATORS)
         ]
 
     def _draw(self, epoch: int) -> Generator[Any, None, None]:
@@ -142,9 +140,3 @@ def _like(generator: Any, key: int) -> Any:
     if isinstance(generator, np.random.RandomState):
         return np.random.RandomState(key >> 32)
     return random.Random(key)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()

@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -17,6 +16,7 @@ from surefoot.data.reader import Chunk, Mark, Reader, start_mark
 from surefoot.data.source import set_epoch
 from surefoot.data.workers import Crew, Workers
 from surefoot.errors import SurefootError, counted
+from surefoot.findings import Finding, Kind
 from surefoot.group import Group
 
 log = logging.getLogger("surefoot")
@@ -54,7 +54,7 @@ class StreamFeed(Feed):
         self._started = False
         self._reached: Cursor | None = None  # where the stream stands, once it has been read
         self._sought: tuple[Cursor, Batch, Generator[Batch, None, None]] | None = None
-        self._difference: str | None = None
+        self._difference: Finding | None = None
 
     def steps_in(self, epoch: int) -> int | None:
         # With several readers, a length could be that of one share or of all.
@@ -73,8 +73,8 @@ class StreamFeed(Feed):
         named = {key: value for key, value in identity(self._dataset).items() if key == "id"}
         return {"stream": True, **described, **named}
 
-    def seek(self, cursor: Cursor) -> str | None:
-        self._reached = Cursor()
+    def seek(self, cursor: Cursor) -> Finding | None:
+        self._reached, self._difference = Cursor(), None
         if cursor.batch > 0 and not self._can_seek(cursor):
             batches = self._epoch(cursor)
             self._sought = cursor, next(batches), batches
@@ -153,24 +153,22 @@ class StreamFeed(Feed):
         yield from self._epoch(Cursor(cursor.epoch + 1, left, None if left else 0))
 
     def _compare(self, trained: Cursor, read_again: Cursor) -> None:
-        """Warn unless the batches up to the two cursors were the same, on every process."""
+        """Note a difference unless the batches up to both cursors were the same everywhere."""
         then, now = trained.stream or {}, read_again.stream or {}
         # Other micro-batches hold the same samples, and have another checksum.
-        comparable = bool(then.get("checksum")) and then["split"] == self._loading.micro_batch_size
+        comparable = (
+            bool(then and then["checksum"]) and then["split"] == self._loading.micro_batch_size
+        )
         if not self._group.any(comparable and then["checksum"] != now.get("checksum")):
             return
-        self._difference = (
-            f"the stream's first {counted(trained.batch, 'step')} of epoch {trained.epoch}, read "
-            "again, do not hold the samples that were trained on"
+        self._difference = Finding(
+            Kind.INEXACT,
+            f"Samples may be repeated or missed: the stream's first "
+            f"{counted(trained.batch, 'step')} of epoch {trained.epoch}, read again, do not hold "
+            "the samples that were trained on. Its files, its mix or the number of its workers "
+            "have changed, or it shuffles without a fixed seed. Put them back, seed it, or give it "
+            "state_dict and load_state_dict.",
         )
-        if self._group.rank == 0:
-            warnings.warn(
-                f"Samples may be repeated or missed: {self._difference}. Its files, its mix or the "
-                "number of its workers have changed, or it shuffles without a fixed seed. Put "
-                "them back, seed it, or give it state_dict and load_state_dict.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
 
     def _drop_sought(self) -> None:
         if self._sought is not None:
@@ -229,7 +227,7 @@ class StreamFeed(Feed):
     def _shares(self, cursor: Cursor, jumps: bool) -> Iterator[Share]:
         """A chunk from each reader in turn, as DataLoader takes them."""
         state = cursor.stream or self._state([start_mark() for _ in range(self._readers)])
-        marks, turn, checksum = list(state["readers"]), state["turn"], state.get("checksum")
+        marks, turn, checksum = list(state["readers"]), state["turn"], state["checksum"]
         self._marks = marks
         chunks = [self._chunks(cursor.epoch, *each, jumps) for each in enumerate(marks)]
         while not all(mark["done"] for mark in marks):
@@ -237,8 +235,7 @@ class StreamFeed(Feed):
             if not marks[reader]["done"]:
                 parts, marks[reader] = next(chunks[reader])
                 if parts:
-                    # A cursor of release 0.2 has no checksum to go on from.
-                    if checksum is not None:
+                    if checksum is not None:  # else it is unknown until the next epoch
                         checksum = digest([checksum, marks[reader]["digest"]])
                     yield Share(parts, stream=self._state(marks, turn, checksum))
 

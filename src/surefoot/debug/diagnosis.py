@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot.debug import runs
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.manifest import Manifest, TensorRecord
+from surefoot.folder.manifest import Manifest
 
 _NOTES = "_notes"  # the entry in which another framework keeps clock times and paths
 
@@ -29,17 +29,28 @@ class LogParting:
     values: tuple[Any, Any]
 
 
-def differences(one: Manifest, other: Manifest) -> list[str]:
-    """The names of the tensors that differ, the model's first, and then of other saved values."""
-    tensors = [
-        name
-        for name in {**one.tensors, **other.tensors}
-        if _bits(one.tensors.get(name)) != _bits(other.tensors.get(name))
-    ]
-    tensors = [name for name in tensors if not name.rpartition("::")[2].startswith(f"{_NOTES}/")]
-    tensors.sort(key=lambda name: not name.startswith("model/"))
-    values = dict.fromkeys(_different_values(_values(one), _values(other), ""))
-    return tensors + [name for name in values if name not in tensors]
+def differences(one: Path, other: Path, step: int) -> list[str]:
+    """What differs in two runs' checkpoints of a step: the model's tensors first, values last."""
+    from surefoot.state.digest import Mark, diff  # which needs torch
+
+    left, right = _digests(RunFolder(one), step), _digests(RunFolder(other), step)
+    found: dict[str, tuple[bool, bool]] = {}
+    for rank, (old, new) in enumerate(zip(left, right, strict=False)):
+        for name in diff(old, new):
+            order = not isinstance(old.get(name), Mark), not name.startswith("model/")
+            found.setdefault(f"rank {rank}/{name}" if rank and name not in found else name, order)
+    return sorted(found, key=found.__getitem__)
+
+
+def _digests(folder: RunFolder, step: int) -> Iterator[dict[str, Any]]:
+    """Of what each process would restore. The manifest has the checksums, so nothing is read."""
+    from surefoot.checkpoint.disk import open_entries, process_count
+    from surefoot.state.digest import digest
+
+    manifest = folder.manifest(step)
+    for rank in range(process_count(manifest)):
+        with open_entries(folder, manifest, rank=rank) as entries:
+            yield digest({name: value for name, value in entries.items() if name != _NOTES})
 
 
 def first_parting(one: Path, other: Path) -> Parting | None:
@@ -47,7 +58,7 @@ def first_parting(one: Path, other: Path) -> Parting | None:
     left, right = RunFolder(one), RunFolder(other)
     agreed = None
     for step in sorted(set(left.steps()) & set(right.steps())):
-        if names := differences(left.manifest(step), right.manifest(step)):
+        if names := differences(one, other, step):
             return Parting(step, agreed, names)
         agreed = step
     return None
@@ -70,48 +81,12 @@ def _logged(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
         yield step, {key: value for line in lines for key, value in line.items()}
 
 
-def _values(manifest: Manifest) -> dict[str, Any]:
-    """The first process's entries by name, and those that other processes keep for themselves."""
-    values = dict(manifest.state["entries"])
-    for rank, entries in enumerate(manifest.state["processes"], 1):
-        values |= {f"rank {rank}/{name}": value for name, value in entries.items()}
-    return {name: value for name, value in values.items() if name.rpartition("/")[2] != _NOTES}
-
-
-def _bits(record: TensorRecord | None) -> object:
-    if record is None:
-        return None
-    return record.dtype, record.shape, [(p.start, p.stop, p.checksum) for p in record.pieces]
-
-
-def _different_values(one: Any, other: Any, path: str) -> Iterator[str]:
-    if one == other:
-        return
-    left, right = (_children(one), _children(other)) if path else (one, other)
-    if not left or left.keys() != right.keys() or left == right:
-        yield path
-        return
-    for key in left:
-        yield from _different_values(left[key], right[key], f"{path}/{key}".lstrip("/"))
-
-
-def _children(node: Any) -> dict[str, Any]:
-    """The parts of a value in a manifest, where a dict is stored as a type and a list of pairs."""
-    if isinstance(node, list):
-        return {str(index): item for index, item in enumerate(node)}
-    if not isinstance(node, dict):
-        return {}
-    if node["type"] in ("dict", "OrderedDict", "Counter", "defaultdict"):
-        return {str(key): item for key, item in node["items"]}
-    return _children(node.get("items"))
-
-
 def differ(one: Path, other: Path) -> bool:
     """Whether two runs end on other bits, or had another loss on the way."""
     left, right = runs.newest(one), runs.newest(other)
     if left is None or right is None:
         return True
-    if left.step != right.step or differences(left, right):
+    if left.step != right.step or differences(one, other, left.step):
         return True
     # A run that converges fully can lose state and still come to rest at the same point.
     return any(each.key == "loss" for each in log_partings(one, other))

@@ -1,6 +1,5 @@
 """The drill itself: one step 0, an uninterrupted run, a killed one, and the verdict."""
 
-import json
 import os
 import random
 import shutil
@@ -8,17 +7,22 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from surefoot.debug import runs
 from surefoot.debug.diagnosis import diagnose, differ, log_partings
 from surefoot.debug.processes import Tree
-from surefoot.errors import SurefootError, TrainingError
+from surefoot.errors import TIME_LIMIT_STATUS, SurefootError, TrainingError
 from surefoot.folder.folder import RunFolder
+from surefoot.run.observer import Observer, observed_by
 
 _SAVES_IN_SHORTEST = 8
 _MOST_SAVES = 50
+if TYPE_CHECKING:
+    from surefoot.run.session import Session
+
 PLACEHOLDER = "{}"
+_LONGEST_WAIT_SECONDS = 120  # by then the drill itself is gone
 _POLL_SECONDS = 0.002
 _LONGEST_DELAY_SECONDS = 2.0
 _LOG_LINES_SHOWN = 20
@@ -56,6 +60,45 @@ def plan_kills(
                 break
             position, stop = position - len(span), stop - len(span)
     return kills
+
+
+def drilled(**hook: Any) -> dict[str, str]:
+    """The variables under which a script's runs follow `Drilled(**hook)`."""
+    return observed_by(f"{__name__}:Drilled", **hook)
+
+
+@dataclass
+class Drilled(Observer):
+    """The script's side of a drill."""
+
+    save_every: int | None = None
+    """A drill needs checkpoints close together, whatever the script asks for."""
+    keep: int | None = None
+    stop_at: int | None = None
+    """Save and exit once the run is at this step."""
+    pause: dict[str, Any] | None = None
+    """The folder and the step at which to wait for the kill, so that no run is too quick for it."""
+
+    def options(self, folder: RunFolder | None = None) -> dict[str, Any]:
+        from surefoot.run.options import Cadence
+
+        given = {"save_every": self.save_every and Cadence(self.save_every), "keep": self.keep}
+        return {name: value for name, value in given.items() if value}
+
+    def begun(self, session: "Session") -> None:
+        if self.stop_at is not None and session.step >= self.stop_at:
+            session.stop(TIME_LIMIT_STATUS)
+        if self.pause and self.pause["folder"] != os.path.realpath(session.folder.store.root):
+            self.pause = None
+
+    def begin_step(self, session: "Session", batch: object) -> None:
+        if self.stop_at is not None and session.step + 1 >= self.stop_at:
+            session.control.request(exit_status=TIME_LIMIT_STATUS)
+        if self.pause and session.step >= self.pause["step"] and session.checkpoints.saved_step:
+            session.checkpoints.wait()
+            Path(self.pause["note"]).touch()
+            self.pause = None
+            time.sleep(_LONGEST_WAIT_SECONDS)
 
 
 class Drill:
@@ -188,7 +231,7 @@ class Drill:
 
     def _start(self, hook: Mapping[str, Any]) -> Tree:
         self._starts += 1
-        return Tree(self._command, {**os.environ, "SUREFOOT_DRILL": json.dumps(hook)}, self._log)
+        return Tree(self._command, os.environ | drilled(**hook), self._log)
 
     @property
     def _log(self) -> Path:

@@ -4,9 +4,10 @@ import json
 from typing import Any
 
 from surefoot.errors import StorageError, SurefootError
+from surefoot.folder.migrate import migrate
 from surefoot.storage.content import MAX_BYTES, Invalid, checksum, parse_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _compact(content: dict[str, Any]) -> bytes:
@@ -41,7 +42,10 @@ def dump(content: dict[str, Any], name: str, *, readable: bool = False) -> bytes
 
 
 def load(data: bytes, where: str, *, editable: bool = False) -> dict[str, Any]:
-    """The checked content. An `editable` file is also accepted with its checksum taken out."""
+    """The checked content, in today's format.
+
+    An `editable` file is also accepted with its checksum taken out.
+    """
     content = parse_json(data)
     if not isinstance(content, dict):
         raise Invalid("it is not a JSON object")
@@ -50,11 +54,16 @@ def load(data: bytes, where: str, *, editable: bool = False) -> dict[str, Any]:
     if type(version) is not int or version < 1:
         raise Invalid("it has no format version")
     try:
-        intact = stored == checksum(_compact(content | {"format": FORMAT}))
+        intact = stored == checksum(_compact(content))
+        flipped = version > FORMAT and any(
+            stored == checksum(_compact(content | {"format": known}))
+            for known in range(1, FORMAT + 1)
+            if (version ^ known).bit_count() == 1
+        )
     except RecursionError:
         raise Invalid("it is nested too deeply") from None
     if version > FORMAT:
-        if intact and (version ^ FORMAT).bit_count() == 1:
+        if flipped:
             raise Invalid("a bit of its format version has changed")
         raise StorageError(
             f"{where} has format {version}, and this surefoot reads format {FORMAT}. "
@@ -62,4 +71,4 @@ def load(data: bytes, where: str, *, editable: bool = False) -> dict[str, Any]:
         )
     if not intact and not (editable and stored is None):
         raise Invalid("its checksum does not match")
-    return content
+    return content if version == FORMAT else migrate(content) | {"format": FORMAT}

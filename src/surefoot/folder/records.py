@@ -191,7 +191,7 @@ class BestSteps(_Record):
 class CheckpointRecord(_Record):
     """A manifest's "run": where the run stood when the checkpoint was saved."""
 
-    _optional = ("reshaped", "kept", "token")
+    _optional = ("reshaped", "kept", "token", "unnoted")
 
     finished: bool = False
     stopped: bool = False
@@ -212,6 +212,8 @@ class CheckpointRecord(_Record):
     """The steps up to this one whose checkpoints are kept for good."""
     token: str = ""
     """Names this save, for the record of the step after it."""
+    unnoted: bool = False
+    """Whether it was saved without notes of the objects that the loop had replaced."""
 
     @property
     def protected(self) -> set[int]:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from surefoot.errors import Damage, SurefootError
@@ -50,6 +51,12 @@ def read_stages(location: Location) -> dict[str, Any] | None:
 
 def stage_location(location: Location, name: str) -> str:
     return f"{os.fspath(location).rstrip('/')}/{name}"
+
+
+def holds_run(location: Location) -> bool:
+    """Whether a source of weights is a run folder, and not a file or another program's folder."""
+    path = Path(location).expanduser()
+    return "://" in os.fspath(location) or any((path / n).is_file() for n in (layout.INFO, STAGES))
 
 
 def started(folder: RunFolder) -> bool:

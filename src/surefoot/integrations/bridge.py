@@ -18,7 +18,7 @@ is never half way through validation or through an epoch's end.
 
 import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
 from time import perf_counter
@@ -30,20 +30,20 @@ from torch.optim import Optimizer
 
 from surefoot.data import Batch, Cursor, Feed, Loading, Purpose, Target, open_feed, reseed
 from surefoot.data.seeds import reseed_in_epoch, undisturbed
-from surefoot.errors import TrainingError
+from surefoot.engines import engine_of
 from surefoot.folder.folder import RunFolder
-from surefoot.group import Topology, join
-from surefoot.integrations.entries import Modes
-from surefoot.integrations.guard import GradientGuard
+from surefoot.group import join
 from surefoot.integrations.keywords import Keywords
 from surefoot.integrations.loaders import as_given
+from surefoot.integrations.updates import UpdateWatch
+from surefoot.run.guard import GUARD_ENTRY, Guard
+from surefoot.run.lapses import of_wrappers
 from surefoot.run.resume import Work
 from surefoot.run.session import Session
 from surefoot.run.survey import resolve_seed, starts_over
-from surefoot.run.wrappers import check_wrappers
-from surefoot.state.gradients import Gradients
+from surefoot.state import gradients
+from surefoot.state.modes import MODES_ENTRY, Modes
 from surefoot.state.state import State
-from surefoot.trainer.guard import MOST_SKIPS_IN_A_ROW
 
 
 class Bridge(ExitStack):
@@ -61,7 +61,8 @@ class Bridge(ExitStack):
         self.batch: Batch | None = None
         """The samples of the step that is under way."""
         self._folder, self._keywords, self._global_step = folder, keywords, global_step
-        self._counts: dict[str, Any] = {"skips_in_a_row": 0, "groups": []}
+        self._counts: dict[str, Any] = {"groups": []}
+        self._guard = Guard()
         self._feed: Feed | None = None
         self._batches: Generator[Batch, None, None] | None = None
         self._losses: list[Tensor] = []
@@ -94,6 +95,7 @@ class Bridge(ExitStack):
         self._model, self._optimizers = model, list(optimizers)
         options = self._keywords.options(group.broadcast(seed), tokenizer)
         state = State({"model": model})
+        self._engine = engine_of(state, group)
         session = Session(
             self._folder,
             options,
@@ -101,24 +103,24 @@ class Bridge(ExitStack):
                 "model": model,
                 "optimizer": _one_or_all(optimizers),
                 "scheduler": _one_or_all(schedulers),
-                "_gradients": Gradients(state, group) if keeps_gradients else Modes(model, group),
+                gradients.ENTRY: gradients.Gradients(state, group) if keeps_gradients else None,
+                MODES_ENTRY: Modes(state),
+                GUARD_ENTRY: self._guard,
                 "_counts": self._counts,
                 **entries,
             },
-            Topology.replicated(group),
+            self._engine,
             seed=resolve_seed(self._folder, options, group),
             settings=settings,
             conditions=conditions,
         )
         self.session = self.enter_context(session)
         self.callback(self._close_feed)
-        plan = session.plan()
-        if plan.action != "start":
+        if session.plan().action != "start":
             with undisturbed():  # the start-up hooks must draw what they drew on the first start
-                session.open(plan)
+                session.open()
             self.resumed = True
-        if group.size > 1 and group.rank == 0:
-            check_wrappers(state, group.size, had_group=True)
+        session.checks.decide(of_wrappers(state, group, had_group=True))
 
     def use(self, loader: Any, *, most_batches: float, batches_per_step: int) -> None:
         """Train on a loader from now on, for at most so many batches in each epoch."""
@@ -134,23 +136,23 @@ class Bridge(ExitStack):
         session, self.started = self.session, True
         known = not (data_may_change and self.resumed and session.cursor.batch == 0)
         data = self._feed.describe() if known else None
-        plan = session.plan(Work(target, data, self._steps_in, seek=self._feed.seek))
+        work = Work(target, data, self._steps_in, seek=self._feed.seek)
+        plan = session.take_on(replace(work, begins_at=(self._global_step(), place)))
         if not self.resumed:
-            step = self._global_step()
-            plan = replace(plan, step=step, cursor=place, finished=target.reached(step, place))
             self._count_groups()
-            session.open(plan)
-        session.begin(plan)
+            session.open()
+        session.begin()
         if plan.action == "finished":
             self._warn_of_unused_hparams(plan.reasons)
-        self._guard = self.enter_context(closing(GradientGuard(self._model, self._optimizers)))
-        for optimizer in self._guard.unguarded:
+        self._updates = UpdateWatch(self._model, self._optimizers, self._engine)
+        self.callback(self._updates.close)
+        for optimizer in self._updates.unguarded:
             session.warn(
                 "%s takes no hooks, so a gradient that is not finite cannot be skipped.",
                 type(optimizer).__name__,
             )
         if self.resumed and session.cursor.batch == 0:
-            self._undo_hooks()
+            session.undo_changes()  # the checkpoint holds what the hooks did on an earlier start
 
     def _warn_of_unused_hparams(self, reasons: Sequence[str]) -> None:
         """A script that was edited for a new experiment would go on to test the old weights."""
@@ -182,16 +184,10 @@ class Bridge(ExitStack):
         reseed(session.seed, session.cursor.epoch, -1, Purpose.BETWEEN)
         yield
         if again:
-            self._undo_hooks()
+            session.undo_changes()  # the checkpoint holds what the hooks did on an earlier start
 
     def _count_groups(self) -> None:
         self._counts["groups"] = [len(each.param_groups) for each in self._optimizers]
-
-    def _undo_hooks(self) -> None:
-        """Restore again. The checkpoint already holds what the hooks did on an earlier start."""
-        checkpoints = self.session.checkpoints
-        self.session.restore(checkpoints.newest_sound(self.session.step))
-        self.session.log.drop_step()
 
     # Stepping
 
@@ -208,10 +204,12 @@ class Bridge(ExitStack):
         if self.batch is None:
             self.batch, self._began = loaded, perf_counter()
             session.begin_step(loaded)
-            self._guard.begin_step()
+            self._updates.begin_step()
         else:
             self._began += perf_counter() - began
             self.batch.samples += loaded.samples
+            if self.batch.indices is not None and loaded.indices is not None:
+                self.batch.indices = [*self.batch.indices, *loaded.indices]
             self.batch.last, self.batch.after = loaded.last, loaded.after
         rank = session.topology.batch.rank
         reseed_in_epoch(session.seed, loaded.epoch, loaded.number, rank, Purpose.COMPUTE)
@@ -241,8 +239,8 @@ class Bridge(ExitStack):
 
     def framework_saved(self) -> None:
         """A resume should lose no more than it would with the framework's checkpoints alone."""
-        if self.batch is not None and self._keywords.save_every is None:
-            self.session.request(save_now=True)
+        if self.batch is not None and self._keywords.saves_with_framework:
+            self.session.control.request(save_now=True)
 
     def cut_epoch(self) -> None:
         """The framework has left the epoch before its last batch, and goes on with the next."""
@@ -260,33 +258,24 @@ class Bridge(ExitStack):
         if batch.last:
             self._leave_epoch()
         if stop:
-            session.request(stop=True)
+            session.control.request(stop=True)
         session.end_step(session.agree())
 
     def _judge(self, batch: Batch) -> None:
         """Log the mean loss over the processes, and record a skip."""
-        session, guard, losses = self.session, self._guard, self._losses
-        mine = [float(sum(losses)), len(losses), guard.dropped, guard.updated]
+        session, updates, losses = self.session, self._updates, self._losses
+        mine = [float(sum(losses)), len(losses), updates.dropped, updates.updated]
         total, count, dropped, updated = session.topology.world.sum(mine)
         losses.clear()
         if count:
             session.log.add({"loss": total / count})
-        # A GradScaler skips for itself. With a finite loss that is an overflow, which is no fault.
-        if not dropped and (updated or math.isfinite(total)):
-            self._counts["skips_in_a_row"] = 0
-            return
-        guard.undo_forward_passes()
-        reason = f"the {'gradient' if math.isfinite(total) else 'loss'} is not finite"
-        session.log.event(session.step, "skip", reason=reason)
-        session.warn("Skipped step %d: %s.", session.step, reason)
-        self._counts["skips_in_a_row"] += 1
-        if self._counts["skips_in_a_row"] >= MOST_SKIPS_IN_A_ROW:
-            raise TrainingError(
-                f"Training stopped at step {session.step}, after {MOST_SKIPS_IN_A_ROW} bad steps "
-                f"in a row: {reason}. It began with batch {batch.number} of epoch {batch.epoch}, "
-                "counting from 0. Check the data, the loss and the learning rate. "
-                "No bad state was saved."
-            )
+        # An update that was made cannot be skipped. A GradScaler skips for itself, and with a
+        # finite loss that is an overflow, which is no fault.
+        loss, norm = 0.0 if updated and not dropped else total, math.inf if dropped else 0.0
+        skip = self._guard.check(session.step, "train", loss, norm, lambda: "the gradient")
+        if skip is not None and skip.reason:
+            updates.undo_forward_passes()
+            self._guard.skipped(session, batch, skip.reason)
 
     def _leave_epoch(self) -> None:
         if self._batches is not None:

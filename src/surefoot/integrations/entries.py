@@ -1,13 +1,10 @@
-"""The entries of state that every integration has, beside its model and optimizers."""
+"""What a framework keeps beside its model and optimizers, as an entry of the state."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
-
-from surefoot.group import Group
-from surefoot.state.gradients import Gradients
-from surefoot.state.state import Entry, State
+from surefoot.state.state import Entry
 from surefoot.state.tree import materialise
 
 
@@ -20,25 +17,18 @@ class FrameworkState(Entry):
         self, read: Callable[[], Any], write: Callable[[Any], None], ready: Callable[[], bool]
     ) -> None:
         self._read, self._write, self._ready = read, write, ready
+        self._saved: Any = None
         self._restored: Any = None
 
     def capture(self) -> Any:
         if self._ready():
-            self._restored = None
+            self._saved = self._restored = None
             return self._read()
         return self._restored
 
     def restore(self, saved: Any) -> None:
-        self._restored = materialise(saved)
-        self._write(self._restored)
-
-
-class Modes(Gradients):
-    """What training has frozen, unfrozen or put in another mode, for a loop whose gradients never
-    outlast their step."""
-
-    def __init__(self, model: nn.Module, group: Group) -> None:
-        super().__init__(State({"model": model}), group)
-
-    def capture(self) -> dict[str, Any]:
-        return {**super().capture(), "pending": {}, "zero": []}
+        # A resume restores before the framework's start-up hooks, and again after them. It reads
+        # the values once, and hands out copies, which the hooks may change.
+        if saved is not self._saved:
+            self._saved, self._restored = saved, materialise(saved)
+        self._write(copy.deepcopy(self._restored))

@@ -5,17 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from surefoot.folder.folder import RunFolder
-from surefoot.run.options import Options, parse_options
+from surefoot.run.options import Options
 
 
 @dataclass(frozen=True)
 class Keywords:
     folder: str | os.PathLike[str] | None
-    save_every: int | str | None
-    """None: every ten minutes, and whenever the framework writes a checkpoint of its own."""
-    keep: int
-    fresh: bool
-    strict: bool
+    given: dict[str, Any]
+    """The options that the user set. The framework has its own settings for the others."""
 
     def __post_init__(self) -> None:
         self.options()  # so that a bad value is refused when the trainer is built
@@ -25,27 +22,12 @@ class Keywords:
         return RunFolder(os.path.join(output, "surefoot") if self.folder is None else self.folder)
 
     def options(self, seed: int | None = None, tokenizer: object = None) -> Options:
-        return parse_options(
-            seed=seed,
-            save_every="10min" if self.save_every is None else self.save_every,
-            tokenizer=tokenizer,
-            keep=self.keep,
-            fresh=self.fresh,
-            strict=self.strict,
-            # The framework has its own settings for the rest.
-            keep_best=1,
-            keep_every=None,
-            best=None,
-            config=None,
-            extra=None,
-            frozen="share",
-            background_save=True,
-            max_time=None,
-            watchdog=None,
-            trackers=(),
-            progress=False,
-            deterministic=False,
-        )
+        return Options.of({**self.given, "progress": False, "seed": seed, "tokenizer": tokenizer})
+
+    @property
+    def saves_with_framework(self) -> bool:
+        """Whether to save whenever the framework writes a checkpoint, as well as by the clock."""
+        return "save_every" not in self.given
 
 
 class TakesKeywords:
@@ -61,10 +43,14 @@ class TakesKeywords:
         strict: bool = False,
         **kwargs: Any,
     ) -> None:
-        self._surefoot = Keywords(folder, save_every, keep, fresh, strict)
+        cadence = {} if save_every is None else {"save_every": save_every}
+        self._surefoot = Keywords(
+            folder, {"keep": keep, "fresh": fresh, "strict": strict, **cadence}
+        )
         super().__init__(*args, **kwargs)
 
     def _use_keywords(self) -> Keywords:
         """For one training. Only the first starts afresh."""
-        keywords, self._surefoot = self._surefoot, replace(self._surefoot, fresh=False)
+        keywords = self._surefoot
+        self._surefoot = replace(keywords, given=keywords.given | {"fresh": False})
         return keywords

@@ -4,6 +4,8 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from surefoot.errors import TIME_LIMIT_STATUS
+
 MOST_IDLE_RESTARTS = 3
 """How many restarts in a row may get no further than the start before."""
 STOP_GRACE_SECONDS = 60.0
@@ -29,7 +31,7 @@ class Exit:
 
     @property
     def is_stop(self) -> bool:
-        return self.deliberate and (self.status == 75 or self.status > 128)
+        return self.deliberate and (self.status == TIME_LIMIT_STATUS or self.status > 128)
 
 
 @dataclass(frozen=True)

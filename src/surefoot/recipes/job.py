@@ -11,35 +11,23 @@ def predict(folder: str, data: Path) -> Iterator[dict]:
     settings, extra = trained(folder, Settings)
 """
 
-import contextlib
 import os
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-import xxhash
-
+import surefoot
 from surefoot.errors import SurefootError
-from surefoot.folder.folder import RunFolder, stored_info
-from surefoot.folder.records import RunInfo
-from surefoot.folder.stages import stage_location, started, write_stages
-from surefoot.folder.status import status
 from surefoot.recipes.files import digest
 from surefoot.recipes.settings import CommonSettings
-from surefoot.recipes.stored import stored_extra
-from surefoot.storage import layout, ownership
-from surefoot.storage.store import explained
-
-if TYPE_CHECKING:
-    from surefoot.group import Group
+from surefoot.toolkit import JobFolder, seconds
 
 S = TypeVar("S", bound=CommonSettings)
 
-_SEAL_BYTES = 32
 _TRAINER_SETTINGS = (
     *("seed", "batch_size", "micro_batch_size", "eval_batch_size", "eval_every", "patience"),
     *("scheduler", "clip_norm", "clip_norm_type", "precision", "activation_checkpointing"),
@@ -79,59 +67,24 @@ class Job(Generic[S]):
     @cached_property
     def stored(self) -> dict[str, Any]:
         """The `extra` of the run that this start goes on with. Empty if it has none to lose."""
-        return {} if self.fresh else stored_extra(self.out)
+        return {} if self.fresh else self.place.extra()
 
     @cached_property
     def imported(self) -> str | None:
         """The checkpoint that the folder was imported from, if this is its first start."""
-        if self.fresh or self.stored or not started(folder := RunFolder(self.out)):
-            return None
-        origin = (stored_info(folder) or RunInfo()).origin
-        return origin.source if origin and origin.imported else None
+        return None if self.fresh or self.stored else self.place.imported_from()
+
+    @cached_property
+    def place(self) -> JobFolder:
+        return JobFolder(self.out)
 
     def folder(self, stage: str | None = None) -> str:
         """The run folder, or that of one stage."""
-        return self.out if stage is None else stage_location(self.out, stage)
+        return self.out if stage is None else self.place.stage(stage)
 
     def declare_stages(self, names: Sequence[str], extra: Mapping[str, Any] | None = None) -> None:
         """Make the folder one of several runs. Every process calls it, before the first stage."""
-
-        def declare() -> None:
-            if self.fresh:
-                _clear_stages(self.out)
-            write_stages(self.out, list(names), self._extra(extra))
-
-        self._group.first(declare)
-
-    def cached(self, name: str, key: str, compute: Callable[[], bytes]) -> bytes:
-        """The bytes kept in the folder under this name and key, or else `compute()`, now kept.
-
-        Every process calls it and all compute or none does, so `compute` may be collective.
-        """
-        store, file = RunFolder(self.out).store, f"cache/{name}"
-
-        def seal(content: bytes) -> bytes:
-            return xxhash.xxh3_128_digest(key.encode()) + xxhash.xxh3_128_digest(content)
-
-        def read() -> bytes | None:
-            with explained("read", store.path(file)), contextlib.suppress(FileNotFoundError):
-                stored = store.read(file)
-                content = stored[_SEAL_BYTES:]
-                if stored[:_SEAL_BYTES] == seal(content):
-                    return content
-            return None
-
-        if (found := self._group.first(read)) is not None:
-            return found
-        computed = compute()
-        self._group.first(lambda: self.write(file, seal(computed) + computed))
-        return computed
-
-    def write(self, name: str, content: str | bytes) -> None:
-        """Put a file into the folder, atomically. Recipes return theirs in `Outcome.files`."""
-        store = RunFolder(self.out).store
-        with explained("write", store.path(name)):
-            store.put(name, content.encode() if isinstance(content, str) else content)
+        self.place.declare_stages(names, self._extra(extra), fresh=self.fresh)
 
     def trainer_options(
         self,
@@ -174,16 +127,8 @@ class Job(Generic[S]):
         """The limit is on the whole command, with its reading of data and its earlier stages."""
         if self.settings.max_time is None:
             return None
-        from surefoot.arguments import seconds
-
         limit = seconds("max_time", self.settings.max_time)
         return max(limit - (time.monotonic() - self.began), 1e-3)
-
-    @cached_property
-    def _group(self) -> "Group":
-        from surefoot.group import join
-
-        return join()
 
     def _extra(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
         return {
@@ -197,13 +142,13 @@ class Job(Generic[S]):
 
 def trained(folder: str, kind: type[S]) -> tuple[S, dict[str, Any]]:
     """The settings that a run was trained with, and the `extra` that its recipe stored."""
-    extra = status(folder)["extra"]
-    return kind.model_validate(kind.ADDED | extra["settings"]), extra
+    extra = surefoot.status(folder)["extra"]
+    return kind.model_validate(extra["settings"]), extra
 
 
 def best_if_any(folder: str) -> str | None:
     """`which`, for a Trainer. An import or a branch that has trained no further has no best."""
-    return "best" if (status(folder)["best"] or {}).get("scores") else None
+    return "best" if (surefoot.status(folder)["best"] or {}).get("scores") else None
 
 
 def is_first_process() -> bool:
@@ -214,18 +159,3 @@ def _files_at(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     return sorted(each for each in path.iterdir() if each.is_file() and each.name[0] != ".")
-
-
-def _clear_stages(out: str) -> None:
-    """Move all old stages aside at once: one by one, a kill would leave the later ones in use."""
-    store = RunFolder(out).store
-    with explained("clear", out):
-        names = store.names()
-        if layout.STAGES not in names and not ownership.holds_run(store, names):
-            return
-        for location in [out, *(stage_location(out, name) for name in names if name[0] != ".")]:
-            folder = RunFolder(location)
-            if (folder.local_path is None or folder.local_path.is_dir()) and folder.is_live():
-                raise SurefootError(f"Another job is training in {location}. Stop it first.")
-        ownership.finish_moving(store)
-        ownership.start_over(store)

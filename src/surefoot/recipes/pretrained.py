@@ -4,16 +4,18 @@ import contextlib
 import json
 import logging
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import surefoot
-from surefoot.convert.pretrained import without_code as without_code
 from surefoot.errors import SurefootError, need
 from surefoot.recipes.files import Column
+from surefoot.toolkit import JobFolder
 
 log = logging.getLogger("surefoot")
 
@@ -174,3 +176,11 @@ def strict_json(value: Any) -> str:
     """One line of JSON, with null for numbers that are not finite."""
     finite = json.loads(json.dumps(value), parse_constant=lambda _: None)
     return json.dumps(finite, ensure_ascii=False) + "\n"
+
+
+def stored_tokenizer(folder: str, *, extra: str) -> Any:
+    """None if the run has none. `extra` installs transformers."""
+    with tempfile.TemporaryDirectory() as unpacked:
+        if not JobFolder(folder).unpack_tokenizer(Path(unpacked)):
+            return None
+        return Pretrained(unpacked, setting=f"{folder}'s tokenizer", extra=extra).tokenizer()

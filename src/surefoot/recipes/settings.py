@@ -67,9 +67,6 @@ class Lora(Section):
         return self
 
 
-NO_LORA = Lora().model_dump(mode="json")
-
-
 class CommonSettings(Section):
     """Settings of the training itself, whatever is trained."""
 
@@ -80,12 +77,6 @@ class CommonSettings(Section):
         | {"compile", "trackers", "progress", "strict"}
     )
     """What a resume may change. A recipe adds to it: `CommonSettings.MAY_CHANGE | {"prompt"}`."""
-
-    ADDED: ClassVar[dict[str, Any]] = {"split_column": None, "init_from": None}
-    """Settings that older runs lack, each with the JSON value that does what those runs did.
-
-    Such a run gets that value, and `config` leaves it out. A recipe adds to it, as to MAY_CHANGE.
-    """
 
     steps: PositiveInt | None = None
     """Train for this many steps in all. Replaces the default of epochs."""
@@ -177,11 +168,7 @@ class CommonSettings(Section):
 
     def config(self) -> dict[str, Any]:
         """The settings that decide the result. A resume with other values is refused."""
-        config = {
-            key: value
-            for key, value in self.as_json().items()
-            if key not in self.MAY_CHANGE and (key, value) not in self.ADDED.items()
-        }
+        config = {k: value for k, value in self.as_json().items() if k not in self.MAY_CHANGE}
         if config.get("scheduler"):
             # A run is extended by giving its schedule a new total.
             config["scheduler"].pop("total", None)

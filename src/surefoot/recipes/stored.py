@@ -7,12 +7,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from surefoot.errors import Damage, SurefootError
-from surefoot.folder.folder import RunFolder, stored_info
-from surefoot.folder.records import RunInfo
-from surefoot.folder.stages import read_stages, stage_location, started, write_stages
+from surefoot.errors import SurefootError
 from surefoot.recipes.settings import CommonSettings
 from surefoot.recipes.sources import Layer
+from surefoot.toolkit import JobFolder
 
 # The next start has another time slot, and may be on another machine.
 _ONE_START = ("max_time", "device")
@@ -26,7 +24,7 @@ class Stored:
 
 def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored | None:
     """The settings and the data path of the run in `out`, if it has anything to lose."""
-    extra = stored_extra(out)
+    extra = JobFolder(out).extra()
     if "recipe" not in extra:
         return None
     if extra["recipe"] != recipe:
@@ -37,7 +35,7 @@ def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored
     # Leaving out what equals today's default keeps `model_fields_set` to what the user gave.
     values = {
         key: value
-        for key, value in (kind.ADDED | extra["settings"]).items()
+        for key, value in extra["settings"].items()
         if key in kind.model_fields
         and key not in _ONE_START
         and (key in extra.get("given", ()) or value != _default(kind, key))
@@ -46,34 +44,20 @@ def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored
 
 
 @contextlib.contextmanager
-def kept_if_refused(out: str) -> Iterator[None]:
-    """A recipe lists its stages, with the new settings, before any stage can refuse them."""
-    before = None
-    with contextlib.suppress(Damage):
-        before = read_stages(out)
+def explaining_refusals(out: str) -> Iterator[None]:
+    """Around a recipe's training. It leaves the folder as it was, if the start is refused."""
+    misreading = JobFolder(out).extra().get("misreading")
     try:
-        yield
+        with JobFolder(out).kept_if_refused():
+            yield
     except SurefootError as error:
-        if before and error.exit_status == SurefootError.exit_status:
-            write_stages(out, before["stages"], before["extra"])
-        raise
-
-
-def stored_extra(out: str) -> dict[str, Any]:
-    """What the recipe stored at the last start, if the run has anything to lose."""
-    folder = RunFolder(out)
-    with contextlib.suppress(Damage):  # The recipe writes this file anew.
-        if staged := read_stages(out):
-            stages = (RunFolder(stage_location(out, name)) for name in staged["stages"])
-            return staged["extra"] if any(map(_has_trained, stages)) else {}
-    if not started(folder):
-        return {}
-    info = stored_info(folder) or RunInfo()
-    return (info.extra or {}) if info.origin or _has_trained(folder) else {}
-
-
-def _has_trained(folder: RunFolder) -> bool:
-    return started(folder) and (any(folder.steps()) or folder.metrics.tail().get("step", 0) > 0)
+        if not misreading or error.exit_status != SurefootError.exit_status:
+            raise
+        raise SurefootError(
+            f"{error}\nIf you have changed nothing, this is why: the run in {out} {misreading}, "
+            "which surefoot no longer does, so it cannot train on. It still predicts and exports. "
+            f"To go on from its weights, train into a new folder with init_from={out}."
+        ) from None
 
 
 def _default(kind: type[CommonSettings], key: str) -> Any:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ from torch import Tensor, nn
 
 import surefoot
 from surefoot import recipes
-from surefoot.convert.importing.reading import read_checkpoint
-from surefoot.convert.weights import is_run
 from surefoot.recipes.job import Job, S
+from surefoot.toolkit import holds_run, read_weights
 
 log = logging.getLogger("surefoot")
 
@@ -33,7 +31,7 @@ class Source:
 
     @cached_property
     def _status(self) -> dict[str, Any]:
-        return surefoot.status(self.path) if "://" in self.path or is_run(Path(self.path)) else {}
+        return surefoot.status(self.path) if holds_run(self.path) else {}
 
     def extra(self, recipe: str) -> dict[str, Any]:
         """What the recipe stored with the source, if that is one of its runs."""
@@ -43,10 +41,7 @@ class Source:
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         """Under a plain model's keys: LoRA's updates are added in."""
-        if not self._status:
-            found = read_checkpoint(self.path, training=False).weights
-            return {key: value for key, value in found.items() if isinstance(value, Tensor)}
-        weights = surefoot.load_weights(self.path)
+        weights = read_weights(self.path)
         for recipe in recipes.RECIPES:
             if self.extra(recipe).get("settings", {}).get("lora", {}).get("rank"):
                 return recipes.load(recipe, "export").plain(self.path, weights).state_dict()

@@ -1,1 +1,1 @@
-"""Run: when to save and stop, signals, logging, progress."""
+"""The session that every loop drives, and `Run`. Start reading at `session.py`."""

@@ -1,24 +1,29 @@
-"""Warnings of what a resume would lose, where that can be seen without one.
+"""What a resume would lose, where that can be seen without one.
 
-They watch every optimizer that steps. Each is looked at once, so a step costs a few comparisons.
+`Lapses` watches every optimizer that steps. Each is looked at once, so that a step costs only a
+few comparisons.
 """
 
 import gc
-import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn, strided
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from surefoot import _torch
+from surefoot.checkpoint.snapshot import check_storable
 from surefoot.data import Batch
 from surefoot.data.nested import map_leaves
+from surefoot.errors import SurefootError
+from surefoot.findings import Finding, Kind
+from surefoot.group import Group
 from surefoot.state.state import Entry, State
 
 _ADD_IT = "Add it to state=, before the run starts."
@@ -38,10 +43,10 @@ class _Seen:
 
 
 class Lapses:
-    def __init__(self, state: State, *, speaks: bool) -> None:
+    def __init__(self, state: State) -> None:
         self.updated = False
         """Whether any optimizer has stepped since the last step ended."""
-        self._state, self._speaks = state, speaks
+        self._state = state
         self._steps = 0
         self._first_start = self._finished = False
         self._seen: weakref.WeakKeyDictionary[Optimizer, _Seen] = weakref.WeakKeyDictionary()
@@ -49,7 +54,7 @@ class Lapses:
         self._first_batch: list[weakref.ref[Tensor]] = []
         self._first_gradients: list[tuple[int, int]] = []
         self._dynamic_shapes = _torch.shapes_made_dynamic()
-        self._said: set[str] = set()
+        self._found: list[Finding] = []
         self._hook: Any = None
 
     def watch(self, *, first_start: bool) -> None:
@@ -74,12 +79,17 @@ class Lapses:
         for scheduler, epoch in list(self._schedulers.items()) if self._schedulers else ():
             if scheduler.last_epoch != epoch:
                 del self._schedulers[scheduler]
-                self._warn(
+                self._lapse(
                     f"A scheduler, {type(scheduler).__name__}, steps but is not in state=, so a "
                     f"resume would start its schedule again. {_ADD_IT}"
                 )
         self._steps += 1
         self.updated = False
+
+    def found(self) -> list[Finding]:
+        """Since the last call."""
+        found, self._found = self._found, []
+        return found
 
     def shapes_vary(self) -> bool:
         """Whether torch.compile has changed to dynamic shapes since the run was opened."""
@@ -93,13 +103,13 @@ class Lapses:
         if self._first_batch and self._steps:
             waiting, self._first_batch = self._first_batch, []
             if self._not_held([tensor for each in waiting if (tensor := each()) is not None]):
-                self._warn(
+                self._lapse(
                     "The loop trains while it holds a batch that it left unused in an earlier "
                     f"step, so checkpoints would be behind their place in the data. {_READS_AHEAD}"
                 )
         if self._finished:
             if any(optimizer is each for _, each in self._state.find(Optimizer)):
-                self._warn(
+                self._lapse(
                     "The optimizer stepped after the run had finished, and that update is in no "
                     f"checkpoint. {_READS_AHEAD}"
                 )
@@ -119,7 +129,7 @@ class Lapses:
         if not registered and self._holds(optimizer):
             return  # inside a wrapper, which has its own ideas of parameters and schedules
         if not registered and any(map(_has_state, optimizer.state.values())):
-            self._warn(
+            self._lapse(
                 f"An optimizer, {name}, steps but is not in state=, so a resume would lose its "
                 f"state. {_ADD_IT}"
             )
@@ -127,7 +137,7 @@ class Lapses:
         if any(entry.wraps is optimizer for _, entry in entries):
             return  # an engine's, which may step copies of the parameters
         if outside := self._parameters_outside(optimizer):
-            self._warn(
+            self._lapse(
                 f"{name} trains {len(outside)} tensor(s) that nothing in state= holds, such as one "
                 f"of shape {list(outside[0].shape)}, so a resume would lose their training. Add "
                 "their module to state=, before the run starts."
@@ -159,10 +169,8 @@ class Lapses:
         grads = (p.grad for p in self._state.parameter_names() if p.is_leaf)
         return [(id(grad), _torch.version(grad)) for grad in grads if grad is not None]
 
-    def _warn(self, message: str) -> None:
-        if self._speaks and message not in self._said:
-            self._said.add(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+    def _lapse(self, message: str) -> None:
+        self._found.append(Finding(Kind.LAPSE, message))
 
 
 def _has_state(values: Any) -> bool:
@@ -217,3 +225,66 @@ def _inside(item: Any) -> list[Any]:
 def _saves_tensors_alone(module: nn.Module) -> bool:
     methods = ("state_dict", "get_extra_state")
     return all(getattr(type(module), name) is getattr(nn.Module, name) for name in methods)
+
+
+class Rebinding:
+    """Watches the mapping that was passed as `state`, of which a run keeps a copy."""
+
+    def __init__(self, mapping: Mapping[str, Any]) -> None:
+        self._mapping, self._registered = mapping, dict(mapping)
+
+    def found(self) -> Iterator[Finding]:
+        for name, value in self._mapping.items():
+            if value is not None and value is not self._registered.get(name):
+                yield Finding(
+                    Kind.LAPSE,
+                    f"state[{name!r}] was assigned after it was registered, and the new object is "
+                    "not saved, so a resume would lose it. Change it in place, or keep it in a "
+                    f"dict within the state, as in state['values'][{name!r}] = ...",
+                    local=True,
+                )
+
+
+def unstorable(state: State) -> Iterator[Finding]:
+    """Between saves that is no error, as the loop may take the value out in time."""
+    try:
+        check_storable(state)
+    except SurefootError as error:
+        yield Finding(Kind.NOTE, f"A save at this step would fail. {error}", local=True)
+
+
+def of_wrappers(state: State, group: Group, *, had_group: bool) -> Iterator[Finding]:
+    """Of how a script shares its model between processes.
+
+    `had_group` is whether the script had made a process group, as any wrapper needs.
+    """
+    if group.size == 1 or group.rank > 0:
+        return
+    if not had_group and any(state.find(nn.Module)):
+        yield Finding(
+            Kind.MISTAKE,
+            f"Run shares each batch between {group.size} processes, but nothing sums their "
+            "gradients, so each trains a model of its own. Call init_process_group and wrap "
+            "the model in DistributedDataParallel before the Run, or use surefoot.Trainer.",
+        )
+    # Two numbers have the same sum in either order.
+    if group.size > 2 and any(map(_rebuilds_buckets, _wrappers_of(state))):
+        yield Finding(
+            Kind.MISTAKE,
+            "The model's DistributedDataParallel rearranges its buckets after the first step of "
+            "each start, so on three or more processes a resume is not bit for bit. "
+            "Pass it find_unused_parameters=True, and no static_graph.",
+        )
+
+
+def _wrappers_of(state: State) -> list[DistributedDataParallel]:
+    # The state usually holds the bare model, which does not know what wraps it.
+    saved = state.parameter_names()
+    wrappers = (
+        each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
+    )
+    return [each for each in wrappers if any(p in saved for p in each.parameters())]
+
+
+def _rebuilds_buckets(wrapper: DistributedDataParallel) -> bool:
+    return wrapper.static_graph or not wrapper.find_unused_parameters

@@ -2,9 +2,8 @@
 
 import json
 import math
-import warnings
 from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +33,8 @@ class RunLog:
         self._writes = writes
         self._streams: set[torch.cuda.Stream] = set()  # those that copy this step's values
         self._unwritten: deque[tuple[int, dict[str, Any], Sequence[torch.cuda.Event]]] = deque()
-        self._expected_losses: dict[int, Any] = {}
+        self.on_loss: Callable[[int, Any], None] | None = None
+        """Is told each step's loss, once that has arrived."""
         self._last_step = -1
         self._last_keys: set[str] = set()
         self._reported: tuple[int, int, dict[str, float]] = (0, 0, {})
@@ -129,43 +129,23 @@ class RunLog:
         loss = values.get("loss")
         if type(loss) is float and not math.isfinite(loss):
             self.first_non_finite_loss = self.first_non_finite_loss or step
-        elif self._expected_losses and loss is not None:
-            self._check_replay(step, loss)
+        elif self.on_loss is not None and loss is not None:
+            self.on_loss(step, loss)
         return values
 
-    def _check_replay(self, step: int, loss: float) -> None:
-        expected = self._expected_losses.pop(step, None)
-        if expected is not None and expected != loss:
-            self._expected_losses.clear()
-            self.event(step, "replay_mismatch", expected=expected, got=loss)
-            warnings.warn(
-                f"The replay of step {step} gave loss {loss!r}, which differs from the "
-                f"{expected!r} logged before the restart, so this resume is not bit for bit. "
-                "Something that training changes is not in the saved state, the code has "
-                "changed, or a kernel is not deterministic.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-    def expect_no_replay(self) -> None:
-        self._expected_losses = {}
-
-    def rewind(self, step: int, *, expect_replay: bool) -> int:
-        """Forget what was logged after `step`, and return how many steps that covers."""
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Forget what was logged after `step`, and return those lines."""
         self._unwritten.clear()
         self.first_non_finite_loss = None
         self._reported = (step, self.samples, dict(self.seconds))
         if not self._writes:
-            return 0
+            return []
         cut = self._folder.metrics.rewind(step)
         tail = self._folder.metrics.tail()
         self._last_step, self._last_keys = tail.get("step", -1), set(tail)
-        self._expected_losses = {
-            line["step"]: line["loss"] for line in cut if expect_replay and "loss" in line
-        }
         if self._trackers is not None:
             self._trackers.rewind()
-        return max((line["step"] for line in cut), default=step) - step
+        return cut
 
     def event(self, step: int, event: str, **fields: Any) -> None:
         if self._writes:

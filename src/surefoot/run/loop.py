@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Generator, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
 from typing import Any
@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Batch, Feed, Loading, Purpose, Target, open_feed, reseed
 from surefoot.errors import SurefootError, TrainingError
-from surefoot.run.requests import Requests
+from surefoot.run.control import Requests
+from surefoot.run.guard import diverged
 from surefoot.run.resume import Plan, Work, cannot_branch, cannot_extend
 from surefoot.run.scoring import ScoreWatch
 from surefoot.run.session import Session
@@ -67,8 +68,8 @@ class Loop:
 
     def epochs(self) -> Iterator[int]:
         session = self._session
-        if (plan := session.plan(Work(self._target))).finished:
-            session.begin(plan)
+        if session.ends_within(self._target):
+            self._begin(Work(self._target))
         while not session.finished:
             self.awaits_batches, self._step_is_open = True, False
             self.epoch = session.cursor.epoch
@@ -142,9 +143,9 @@ class Loop:
             self._feed = None
 
     def _begin(self, work: Work) -> None:
-        """Only now are the data and the length known, so the decision to resume is made again."""
         self._begun = True
-        self._session.begin(self._session.plan(replace(work, objection=self._spent_schedule)))
+        self._session.take_on(replace(work, objection=self._spent_schedule))
+        self._session.begin()
 
     def _spent_schedule(self, plan: Plan, entries: object) -> str | None:
         for path, scheduler in self._session.checkpoints.state.find(LRScheduler):
@@ -162,7 +163,7 @@ class Loop:
 
     def _agree(self) -> Requests:
         session = self._session
-        if goal := session.options.goal:
+        if goal := session.options.best:
             session.offer_score(session.step + 1, session.log.value(goal.key))
             self.scores.end_step(session.step + 1, session.log.pending)
         loss = session.log.pending.get("loss")
@@ -170,7 +171,7 @@ class Loop:
             loss = session.log.newest.get("loss")
         if self._bad_loss != (type(loss) is float and not math.isfinite(loss)):
             self._bad_loss = not self._bad_loss
-            session.request(inspect=self._bad_loss)
+            session.control.request(inspect=self._bad_loss)
         return session.agree()
 
     def _end_step(self, requests: Requests) -> None:
@@ -185,23 +186,4 @@ class Loop:
         self._gradients.end_step()
 
     def diverged(self, failure: NonFinite) -> TrainingError:
-        session, batch = self._session, self._batch
-        with suppress(NonFinite):
-            session.checkpoints.wait()  # an earlier, sound step may be on its way to the disk
-        sound = max(session.folder.steps())
-        session.log.flush()
-        began = session.log.first_non_finite_loss
-        if began is None and self._bad_loss:
-            began = failure.step
-        if began is None or began > failure.step:
-            where = f"It began after step {sound}; no non-finite loss was logged."
-        else:
-            where = f"It began at step {began}, whose loss was not finite."
-        if began == failure.step and self._bad_loss and batch and batch.indices:
-            where += f" Its samples were {batch.indices[:32]}."
-        session.log.event(failure.step, "stop", reason=str(failure))
-        return TrainingError(
-            f"{failure} {where} That state was not saved, and step {sound} is sound. Fix the "
-            f"cause and run again, or use `surefoot branch {session.folder.location} "
-            f"--step {sound} --out NEW` to go on with other settings."
-        )
+        return diverged(self._session, failure, self._batch, bad_loss=self._bad_loss)

@@ -1,18 +1,15 @@
-"""The keywords that `Run` and `Trainer` share, checked once and parsed into typed values."""
+"""The keywords that `Run`, `Trainer` and the integrations share, checked once and parsed."""
 
-import json
-import os
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Self
 
 from surefoot.arguments import as_json, choice, count, required, seconds
-from surefoot.checkpoint.disk import Saving
 from surefoot.checkpoint.retention import Goal
 from surefoot.convert.tokenizer import pack
 from surefoot.errors import SurefootError
-from surefoot.run.changeable import parse_patterns
+from surefoot.run.observer import observer
 from surefoot.trackers import Spec, parse_trackers
 
 
@@ -31,105 +28,7 @@ class Cadence:
         return "epoch" if self.epoch else "auto" if self.auto else str(self.steps)
 
 
-@dataclass(frozen=True)
-class Options:
-    seed: int | None
-    cadence: Cadence
-    saving: Saving
-    keep_best: int
-    goal: Goal | None
-    config: dict[str, Any]
-    extra: dict[str, Any]
-    fresh: bool
-    max_seconds: float | None
-    watchdog_seconds: float | None
-    trackers: tuple[Spec, ...]
-    progress: bool
-    deterministic: bool
-    strict: bool = False
-    tokenizer: bytes | None = None
-    """Packed, as the run folder keeps it for export."""
-    stop_at: int | None = None
-    may_change: Sequence[str] = ()
-
-    def as_json(self) -> dict[str, Any]:
-        """What run.json shows of them. A resume may change any."""
-        return {
-            "save_every": str(self.cadence),
-            "keep": self.saving.keep,
-            "keep_best": self.keep_best,
-            "keep_every": self.saving.keep_every,
-            "best": self.goal and f"{self.goal.mode}:{self.goal.key}",
-            **({"may_change": self.may_change} if self.may_change else {}),
-        }
-
-
-def parse_options(
-    *,
-    seed: object,
-    save_every: object,
-    keep: object,
-    keep_best: object,
-    keep_every: object,
-    best: object,
-    config: object,
-    extra: object,
-    fresh: bool,
-    frozen: object,
-    background_save: bool,
-    max_time: object,
-    watchdog: object,
-    trackers: object,
-    progress: bool,
-    deterministic: bool,
-    strict: bool = False,
-    tokenizer: object = None,
-    may_change: object = (),
-) -> Options:
-    options = Options(
-        seed=count("seed", seed, least=0),
-        cadence=_cadence(save_every),
-        saving=Saving(
-            keep=required("keep", keep),
-            keep_every=count("keep_every", keep_every),
-            background=background_save,
-            strict=strict,
-            frozen_by_reference=choice("frozen", frozen, ("share", "reference")) == "reference",
-        ),
-        keep_best=required("keep_best", keep_best),
-        goal=_goal(best),
-        config=_json_dict("config", config),
-        extra=_json_dict("extra", extra),
-        fresh=fresh,
-        max_seconds=None if max_time is None else seconds("max_time", max_time),
-        watchdog_seconds=None if watchdog is None else seconds("watchdog", watchdog),
-        trackers=parse_trackers(trackers),
-        progress=progress,
-        deterministic=deterministic,
-        strict=strict,
-        tokenizer=None if tokenizer is None else pack(tokenizer),
-        may_change=parse_patterns(may_change),
-    )
-    if replay_folder() is not None:  # also for the runs that the script only passes through
-        options = replace(options, fresh=False, trackers=())
-    return _under_drill(options)
-
-
-def replay_folder() -> Path | None:
-    """The work folder of `surefoot replay` or `samples`, if one of them started this process."""
-    return Path(work) if (work := os.environ.get("SUREFOOT_REPLAY")) else None
-
-
-def _under_drill(options: Options) -> Options:
-    """`surefoot drill` needs checkpoints close together, whatever the program asks for."""
-    drill = json.loads(os.environ.get("SUREFOOT_DRILL") or "{}")
-    if "save_every" in drill:
-        options = replace(options, cadence=Cadence(steps=drill["save_every"]))
-    saving = replace(options.saving, keep=drill.get("keep", options.saving.keep))
-    return replace(options, saving=saving, stop_at=drill.get("stop_at"))
-
-
-def _cadence(value: object) -> Cadence:
+def _cadence(name: str, value: object) -> Cadence:
     if value in ("epoch", "auto"):
         return Cadence(epoch=value == "epoch", auto=value == "auto")
     try:
@@ -143,7 +42,7 @@ def _cadence(value: object) -> Cadence:
         ) from None
 
 
-def _goal(value: object) -> Goal | None:
+def _goal(name: str, value: object) -> Goal | None:
     if value is None:
         return None
     mode, _, key = str(value).partition(":")
@@ -162,3 +61,67 @@ def _json_dict(name: str, value: object) -> dict[str, Any]:
             "For parsed arguments pass vars(args), and for a dataclass asdict(it)."
         )
     return as_json(value or {}, name)
+
+
+def _patterns(name: str, value: object) -> list[str]:
+    patterns = as_json([value] if isinstance(value, str) else value, name)
+    if not (isinstance(patterns, list) and all(isinstance(each, str) for each in patterns)):
+        raise SurefootError(
+            f'may_change lists keys of config, as in ["workers", "logging.*"], not {value!r}.'
+        )
+    return patterns
+
+
+def _time_limit(name: str, value: object) -> float | None:
+    return None if value is None else seconds(name, value)
+
+
+def _keyword(default: object, parse: Callable[[str, Any], Any] = lambda name, value: value) -> Any:
+    """`parse` takes the keyword's name and what the user gave."""
+    return field(metadata={"default": default, "parse": parse})
+
+
+@dataclass(frozen=True)
+class Options:
+    seed: int | None = _keyword(None, partial(count, least=0))
+    save_every: Cadence = _keyword("10min", _cadence)
+    keep: int = _keyword(3, required)
+    keep_best: int = _keyword(1, required)
+    keep_every: int | None = _keyword(None, count)
+    best: Goal | None = _keyword(None, _goal)
+    config: dict[str, Any] = _keyword(None, _json_dict)
+    may_change: list[str] = _keyword((), _patterns)
+    extra: dict[str, Any] = _keyword(None, _json_dict)
+    fresh: bool = _keyword(False)
+    frozen: str = _keyword("share", partial(choice, choices=("share", "reference")))
+    background_save: bool = _keyword(True)
+    max_time: float | None = _keyword(None, _time_limit)
+    watchdog: float | None = _keyword(None, _time_limit)
+    trackers: tuple[Spec, ...] = _keyword((), lambda _, given: parse_trackers(given))
+    progress: bool = _keyword(True)
+    deterministic: bool = _keyword(False)
+    strict: bool = _keyword(False)
+    tokenizer: bytes | None = _keyword(
+        None, lambda _, given: None if given is None else pack(given)
+    )
+    """Packed, as the run folder keeps it for export."""
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """From a constructor's arguments by name. It ignores those that are not options."""
+        parsed = {}
+        for each in fields(cls):
+            value = given.get(each.name, each.metadata["default"])
+            parsed[each.name] = each.metadata["parse"](each.name, value)
+        return cls(**parsed | observer().options())
+
+    def as_json(self) -> dict[str, Any]:
+        """What run.json shows of them. A resume may change any."""
+        return {
+            "save_every": str(self.save_every),
+            "keep": self.keep,
+            "keep_best": self.keep_best,
+            "keep_every": self.keep_every,
+            "best": self.best and f"{self.best.mode}:{self.best.key}",
+            **({"may_change": self.may_change} if self.may_change else {}),
+        }

@@ -1,17 +1,24 @@
-"""Progress for people: a bar in a terminal or a notebook, plain lines anywhere else."""
+"""Signs of life while the loop runs: a bar or plain lines, the watchdog, and word of slow ranks."""
 
+import faulthandler
 import logging
 import sys
 import time
 from collections.abc import Mapping
 from datetime import timedelta
 
+from surefoot.data import Cursor
 from surefoot.errors import printable
+from surefoot.group import Group, Topology
+from surefoot.run.log import RunLog
+from surefoot.run.options import Options
+from surefoot.run.resume import Plan
 
 log = logging.getLogger("surefoot")
 
 _FIRST_LINE_SECONDS = 5.0
 _LONGEST_GAP_SECONDS = 60.0
+_TICK_SECONDS = 0.2
 
 
 class _Fallback(logging.Handler):
@@ -143,3 +150,69 @@ class _NotebookBar:
     def close(self) -> None:
         if self._width:
             print(file=sys.stderr, flush=True)
+
+
+class Watchdog:
+    """Prints every thread's stack and exits with status 1, unless it is fed in time.
+
+    It is a C thread, so it also ends a step that hangs while holding the interpreter's lock.
+    """
+
+    def __init__(self, seconds: float | None, group: Group) -> None:
+        self._seconds, self._group = seconds, group
+
+    def feed(self, slack_seconds: float) -> None:
+        if self._seconds is not None:
+            # The group goes first, as it can tell the process that hangs from those that wait.
+            slack_seconds += self._group.wait_at_most(self._seconds)
+            faulthandler.dump_traceback_later(self._seconds + slack_seconds, file=2, exit=True)
+
+    def stop(self) -> None:
+        if self._seconds is not None:
+            self._group.wait_at_most(None)
+            faulthandler.cancel_dump_traceback_later()
+
+
+class Heartbeat:
+    def __init__(self, options: Options, topology: Topology, run_log: RunLog) -> None:
+        self._topology, self._log, self._shows = topology, run_log, options.progress
+        self._watchdog = Watchdog(options.watchdog, topology.world)
+        self._progress: Progress | None = None
+        self._looping = self._has_epochs = False
+        self._next_tick = 0.0
+
+    def start(self, step: int, plan: Plan) -> None:
+        if self._shows and self._topology.writes:
+            self._progress = Progress(step, plan.total_steps)
+        self._looping, self._has_epochs = True, bool(plan.work and plan.work.data)
+        self._watchdog.feed(_TICK_SECONDS)
+
+    def count_tokens(self, tokens: int) -> None:
+        if self._progress is not None:
+            self._progress.count_tokens(tokens)
+
+    def beat(self, step: int, cursor: Cursor) -> None:
+        if self._looping and (now := time.monotonic()) >= self._next_tick:
+            self._next_tick = now + _TICK_SECONDS
+            self._watchdog.feed(_TICK_SECONDS)
+            self.show(step, cursor)
+            for rank, share in self._topology.world.new_stragglers():
+                self._log.event(step, "straggler", rank=rank, share=round(share, 2))
+                if self._topology.writes:
+                    message = "Rank %d keeps the others waiting, %.0f%% of the time."
+                    log.warning(message, rank, 100 * share)
+
+    def show(self, step: int, cursor: Cursor, *, final: bool = False) -> None:
+        if self._progress is not None:
+            epoch = max(0, cursor.epoch - (cursor.batch == 0)) if self._has_epochs else None
+            loss = self._log.newest.get("loss")
+            self._progress.show(
+                step, epoch, loss, self._log.samples, self._log.seconds, final=final
+            )
+
+    def stop(self) -> None:
+        self._looping = False
+        self._watchdog.stop()
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None

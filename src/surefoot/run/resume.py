@@ -4,16 +4,16 @@
 possible. No state is loaded and no file is changed until it has answered.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal
 
 from surefoot.data import PLAN_VERSION, Cursor, StepsIn, Target, recognised
 from surefoot.errors import StorageError, SurefootError
-from surefoot.folder.records import CheckpointRecord, RunInfo
-from surefoot.run.changeable import binding
-from surefoot.run.place import place_in_data, surplus_steps
-from surefoot.run.settings import differences, why_not_same_bits
+from surefoot.findings import Finding
+from surefoot.folder.records import CheckpointRecord, Origin, RunInfo
+from surefoot.run.settings import binding, differences, why_not_same_bits
 
 
 @dataclass(frozen=True)
@@ -54,10 +54,12 @@ class Work:
     steps_in: StepsIn = lambda epoch: None
     objection: Callable[["Plan", Mapping[str, Any]], str | None] = lambda plan, entries: None
     """Why the learning-rate schedules cannot follow a plan, given the saved entries."""
-    seek: Callable[[Cursor], str | None] = lambda cursor: None
+    seek: Callable[[Cursor], Finding | None] = lambda cursor: None
     """`Feed.seek`. It may read data, so only the session calls it."""
     steps_ahead: StepsIn | None = None
     """Counts the total in place of `steps_in`, for a loop that only shows it."""
+    begins_at: tuple[int, Cursor] = (0, Cursor())
+    """The step and the place of a new run, which a framework's own checkpoint may have set."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,9 @@ class Wanted:
     info: RunInfo
     """What run.json would hold if this start began the run."""
     work: Work | None = None
-    """None while a `Run` has not reached its loop."""
+    """None if the loop is not known yet, as when a `Run` is entered. `plan_work` then adds it."""
+    first_seen: Mapping[str, Any] = field(default_factory=dict)
+    """Settings as they were built, of objects that the folder's run has trained since then."""
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ class Plan:
     action: Literal["start", "resume", "finished"]
     info: RunInfo
     """What run.json is to hold."""
-    work: Work | None
+    work: Work | None = None
     step: int = 0
     cursor: Cursor = field(default_factory=Cursor)
     total_steps: int | None = None
@@ -107,24 +111,35 @@ def plan_resume(found: Found, wanted: Wanted) -> Plan | Refusal:
     if (info.plan or 0) > PLAN_VERSION:
         return _newer_plan(found, info)
 
-    changes = [*_changed_settings(info, wanted.info), *found.misfits]
+    again = wanted.info.with_settings(wanted.first_seen)
+    changes = [*_changed_settings(info, again), *found.misfits]
     if found.record is None or (changes and found.untrained and info.origin is None):
-        plan = Plan("start", wanted.info, work)
+        plan = Plan("start", wanted.info)
+    elif changes and not found.untrained:
+        return _other_settings(found, changes + _changed_data(info, work, found.cursor))
+    elif found.missing_references:
+        return other_base(found.location, found.missing_references)
     else:
-        changes += _changed_data(info, work, found.cursor)
-        if changes and not found.untrained:
-            return _other_settings(found, changes)
-        if found.missing_references:
-            return other_base(found.location, found.missing_references)
-        plan = _resume(found, found.record, info, wanted)
+        plan = _resume(found, found.record, info, again)
 
     if work is not None:
-        plan = _with_work(plan, work, found)
-        if not plan.finished and (objection := work.objection(plan, found.entries)):
-            return Refusal(objection)
-    if plan.action == "start" or (work is not None and not plan.finished):
-        return _with_room(plan, found)
-    return plan
+        return plan_work(found, plan, work)
+    return _with_room(plan, found) if plan.action == "start" else plan
+
+
+def plan_work(found: Found, plan: Plan, work: Work) -> Plan | Refusal:
+    """Lay the loop's data and length out from where a plan goes on."""
+    if not plan.untrained and (changes := _changed_data(plan.info, work, found.cursor)):
+        return _other_settings(found, changes)
+    plan = _with_work(plan, work, found)
+    if not plan.finished and (objection := work.objection(plan, found.entries)):
+        return Refusal(objection)
+    return _with_room(plan, found) if plan.action == "start" or not plan.finished else plan
+
+
+def ends_within(found: Found, plan: Plan, target: Target) -> bool:
+    """Whether a plan leaves nothing to train, whatever the data turns out to be."""
+    return _with_work(plan, Work(target), found).finished
 
 
 def with_data(info: RunInfo, epoch: int, data: dict[str, Any]) -> RunInfo:
@@ -157,8 +172,7 @@ def _changed_data(info: RunInfo, work: Work | None, cursor: Cursor) -> list[str]
     return list(differences(recognised(old, work.data), work.data, "data"))
 
 
-def _resume(found: Found, record: CheckpointRecord, old: RunInfo, wanted: Wanted) -> Plan:
-    new = wanted.info
+def _resume(found: Found, record: CheckpointRecord, old: RunInfo, new: RunInfo) -> Plan:
     info = replace(
         old,
         settings=(new.settings or {}) | _unsaid(old, new),
@@ -176,9 +190,8 @@ def _resume(found: Found, record: CheckpointRecord, old: RunInfo, wanted: Wanted
     return Plan(
         "finished" if record.finished else "resume",
         info,
-        wanted.work,
-        found.step,
-        found.cursor,
+        step=found.step,
+        cursor=found.cursor,
         untrained=found.untrained,
         finished=record.finished,
         level=level,
@@ -189,6 +202,8 @@ def _resume(found: Found, record: CheckpointRecord, old: RunInfo, wanted: Wanted
 
 
 def _with_work(plan: Plan, work: Work, found: Found) -> Plan:
+    if plan.action == "start":
+        plan = replace(plan, step=work.begins_at[0], cursor=work.begins_at[1])
     info, cursor, warning = plan.info, plan.cursor, None
     if work.data is not None:
         if plan.untrained or "data" not in (info.settings or {}):
@@ -207,6 +222,7 @@ def _with_work(plan: Plan, work: Work, found: Found) -> Plan:
         plan,
         action="resume" if extends else plan.action,
         info=replace(info, target={**vars(target), "total_steps": total}),
+        work=work,
         cursor=cursor,
         total_steps=total,
         finished=finished,
@@ -293,3 +309,43 @@ def other_base(location: str, missing: Sequence[str]) -> Refusal:
         f"model differ from the ones it trained with, such as {missing[0]}. Build the model from "
         "the same base weights, sharded over the same number of processes if it is sharded."
     )
+
+
+def place_in_data(
+    cursor: Cursor, origin: Origin, data: Mapping[str, Any], steps_in: StepsIn
+) -> tuple[Cursor, str | None]:
+    """The place, and a warning if it is lost. `cursor` is the one in the first checkpoint."""
+    if origin.imported:
+        return _imported(origin, steps_in), None
+    before = (origin.settings or {}).get("data")
+    if before is None or cursor == Cursor(cursor.epoch):
+        return cursor, None
+    before = recognised(before, data)
+    # Another batch size keeps the place. Other data cannot.
+    free = () if data.get("stream") else ("batch_size", "drop_last")
+    old, new = ({k: v for k, v in each.items() if k not in free} for each in (before, data))
+    if change := next(differences(old, new), None):
+        return Cursor(cursor.epoch), f"Epoch {cursor.epoch} starts again, as {change}."
+    steps, size, length = steps_in(cursor.epoch), data.get("batch_size"), data.get("length")
+    if before == data or not (steps and size and length and cursor.sample):
+        return cursor, None
+    left = (math.floor if data.get("drop_last") else math.ceil)((length - cursor.sample) / size)
+    return replace(cursor, batch=max(0, steps - left)) if left else Cursor(cursor.epoch + 1), None
+
+
+def _imported(origin: Origin, steps_in: StepsIn) -> Cursor:
+    step, epoch, batch = origin.step, origin.epoch, origin.batch
+    steps = steps_in(epoch or 0)
+    if batch is None and steps and (epoch is None or 0 <= step - epoch * steps <= steps):
+        epoch, batch = divmod(step, steps)
+    epoch = epoch or 0
+    if not batch:
+        return Cursor(epoch)
+    steps = steps_in(epoch)
+    return Cursor(epoch + 1) if steps and batch >= steps else Cursor(epoch, batch, None)
+
+
+def surplus_steps(step: int, cursor: Cursor, steps_in: StepsIn) -> int:
+    """How many more steps the run has taken than its data, as batched now, needs to get here."""
+    counts = [steps_in(epoch) for epoch in range(cursor.epoch)]
+    return 0 if None in counts else step - sum(filter(None, counts)) - cursor.batch

@@ -1,7 +1,6 @@
 """`Run`: your own training loop, made resumable."""
 
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -14,16 +13,19 @@ from surefoot.arguments import required
 from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Loading, Purpose, Target, in_order, reseed
 from surefoot.data.seeds import undisturbed
+from surefoot.engines import engine_of
 from surefoot.errors import SurefootError
+from surefoot.findings import Finding, Kind
 from surefoot.folder.folder import RunFolder
-from surefoot.group import Topology, has_process_group, join
+from surefoot.group import has_process_group, join
+from surefoot.run.lapses import Rebinding, of_wrappers
 from surefoot.run.loop import EPOCH_FORM, Loop
-from surefoot.run.options import parse_options
+from surefoot.run.options import Options
 from surefoot.run.session import Session
 from surefoot.run.survey import resolve_seed
-from surefoot.run.unsaved import Rebinding
-from surefoot.run.wrappers import check_wrappers
+from surefoot.state import gradients
 from surefoot.state.gradients import Gradients
+from surefoot.state.modes import MODES_ENTRY, Modes
 from surefoot.state.state import State
 
 
@@ -65,27 +67,7 @@ class Run:
         self._rebinding = Rebinding(state)
         if not self._state.entries:
             raise SurefootError('state is empty. Pass state={"model": model, "optimizer": ...}.')
-        self._options = parse_options(
-            seed=seed,
-            save_every=save_every,
-            keep=keep,
-            keep_best=keep_best,
-            keep_every=keep_every,
-            best=best,
-            config=config,
-            may_change=may_change,
-            extra=extra,
-            fresh=fresh,
-            frozen=frozen,
-            background_save=background_save,
-            max_time=max_time,
-            watchdog=watchdog,
-            trackers=trackers,
-            progress=progress,
-            deterministic=deterministic,
-            strict=strict,
-            tokenizer=tokenizer,
-        )
+        self._options = Options.of(locals())
         self._exits: ExitStack | None = None
         self._session: Session | None = None
         self._loop: Loop | None = None
@@ -98,22 +80,21 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(group.naming_failures())
             self._gradients = stack.enter_context(closing(Gradients(self._state, group)))
+            own = {gradients.ENTRY: self._gradients, MODES_ENTRY: Modes(self._state)}
             session = Session(
                 self._folder,
                 self._options,
-                {**self._state.entries, "_gradients": self._gradients},
-                Topology.replicated(group),
+                {**self._state.entries, **own},
+                engine_of(self._state, group),
                 seed=resolve_seed(self._folder, self._options, group),
-                settings={},
-                conditions={},
+                rebinding=self._rebinding,
             )
             self._session = stack.enter_context(session)
-            session.watch(self._rebinding)
-            session.open(session.plan())
+            session.plan()
+            session.open()
+            session.checks.decide(of_wrappers(self._state, group, had_group=had_group))
             self._exits = stack.pop_all()
         self._options, self._loop = replace(self._options, fresh=False), None
-        if group.size > 1 and group.rank == 0:
-            check_wrappers(self._state, group.size, had_group=had_group)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -126,20 +107,21 @@ class Run:
             exits.__exit__(kind, error, traceback)
         except NonFinite as failure:
             raise (loop.diverged(failure) if loop else failure) from None
-        if error is None and loop is not None and not session.finished:
-            warnings.warn(
+        if error is None:
+            session.checks.decide(Finding(Kind.MISTAKE, each) for each in self._mistakes(session))
+
+    def _mistakes(self, session: Session) -> Iterator[str]:
+        if self._loop is not None and not session.finished:
+            yield (
                 f"The loop was left early, so nothing after step {session.checkpoints.saved_step} "
                 "is saved and the run is not finished. To end a run early, call run.stop() instead "
-                "of break.",
-                stacklevel=2,
+                "of break."
             )
-        # Often only the first process logs, and its record is the one that is saved.
-        goal = self._options.goal if session.topology.writes else None
-        if error is None and session.finished and goal and not session.checkpoints.best.steps:
-            warnings.warn(
+        goal = self._options.best
+        if session.finished and goal and not session.checkpoints.best.steps:
+            yield (
                 f"best names {goal.key!r}, but the loop logged no finite number under that "
-                f"name, so none was kept as best. It logged {sorted(session.log.newest)}.",
-                stacklevel=2,
+                f"name, so none was kept as best. It logged {sorted(session.log.newest)}."
             )
 
     @property
@@ -172,16 +154,16 @@ class Run:
 
     def stop(self) -> None:
         """End the run after this step, saved and finished."""
-        self._open_session().request(stop=True)
+        self._open_session().control.request(stop=True)
 
     def save(self) -> None:
         """Save after this step, and keep that checkpoint for good."""
-        self._open_session().request(keep=True)
+        self._open_session().control.request(keep=True)
 
     def steps(self, steps: int) -> Iterator[int]:
         """The numbers of the unfinished steps, from 0, for a loop that draws its own batches."""
         target = Target(required("steps", steps, least=0), None)
-        if self._options.cadence.epoch:
+        if self._options.save_every.epoch:
             raise SurefootError('run.steps() has no epochs, so save_every cannot be "epoch".')
         return self._start(target).steps()
 

@@ -1,12 +1,12 @@
 """How `best=` can go wrong in silence: a mistyped name, or a score of other weights."""
 
-import warnings
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 
 import torch
 from torch import Tensor
 
+from surefoot.findings import Finding, Kind
 from surefoot.run.session import Session
 from surefoot.state.tensors import shard_of
 
@@ -14,12 +14,13 @@ _SAMPLED = 8
 
 
 class ScoreWatch:
-    """It warns of each at most once. Only the process that writes looks."""
+    """It finds each at most once. Only the process that writes looks."""
 
     def __init__(self, session: Session, parameters: Sequence[Tensor]) -> None:
-        goal = session.options.goal
+        goal = session.options.best
         self._key = goal.key if goal and session.topology.writes else None
         self._parameters, self._best = parameters, session.checkpoints.best
+        self._checks = session.checks
         self._sums: list[Tensor] | None = None
         self._name_is_settled = False
 
@@ -45,11 +46,10 @@ class ScoreWatch:
         if before is None or step not in self._best.steps:
             return
         if not all(map(torch.equal, before, self._summed())):
-            warnings.warn(
+            self._found(
                 f"The weights changed in step {step} after its {self._key!r} was taken, so the "
                 "checkpoint that is kept as best is not what had that score. Evaluate last in the "
                 "step, after the optimizer and anything else that changes the weights.",
-                stacklevel=2,
             )
             self._key = None
 
@@ -60,10 +60,12 @@ class ScoreWatch:
         close = get_close_matches(self._key, map(str, logged), n=1, cutoff=0.8)
         self._name_is_settled = bool(close)
         if close and close[0] != self._key:
-            warnings.warn(
+            self._found(
                 f"best names {self._key!r}, which has not been logged. Did you mean {close[0]!r}?",
-                stacklevel=2,
             )
+
+    def _found(self, message: str) -> None:
+        self._checks.decide([Finding(Kind.MISTAKE, message)])
 
     def _summed(self) -> list[Tensor]:
         parts = (part for each in self._parameters for _, part in shard_of(each).parts)

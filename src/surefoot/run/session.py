@@ -1,14 +1,17 @@
-"""One start of a run, from taking the folder to leaving it. `Run` and `Trainer` both drive it.
+"""One start of a run, from taking the folder to leaving it. Every loop drives it the same way:
 
-with Session(...) as session:
-    plan = session.plan(work)     # decide: a refusal is raised here, and nothing has changed
-    session.open(plan)            # restore the state, or save it as step 0
-    session.begin(plan)
-    for batch in ...:             # from session.cursor, until session.finished
-        session.begin_step(batch)
-        ...                       # train
-        session.advance()
-        session.end_step(session.agree())
+    with Session(...) as session:     # lock the folder, and open its newest sound checkpoint
+        session.plan(work)            # decide: a refusal is raised here, and nothing has changed
+        session.open()                # restore the state, or save it as step 0
+        session.begin()
+        for batch in ...:             # from session.cursor, until session.finished
+            session.begin_step(batch)
+            ...                       # train
+            session.advance()
+            session.end_step(session.agree())
+
+A loop that must be restored before it knows its data plans without `work`, and gives that to
+`take_on` before it begins.
 """
 
 import contextlib
@@ -16,12 +19,13 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import surefoot
-from surefoot.checkpoint.manager import Checkpoint, CheckpointManager
+from surefoot.checkpoint.disk import Saving
+from surefoot.checkpoint.manager import Checkpoint, CheckpointManager, Load
 from surefoot.checkpoint.retention import Best
 from surefoot.checkpoint.writer import Unsound
 from surefoot.convert import tokenizer
@@ -29,32 +33,25 @@ from surefoot.convert.pretrained import describe
 from surefoot.convert.warm_start import WarmStart
 from surefoot.data import PLAN_VERSION, Batch, Cursor, Purpose, Target, reseed
 from surefoot.data.seeds import deterministic_kernels
+from surefoot.engines import Engine
 from surefoot.errors import Stopped, SurefootError
 from surefoot.folder import crashes
 from surefoot.folder.clock import start_fields
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.jobs import job_names
 from surefoot.folder.records import CheckpointRecord, RunInfo
-from surefoot.group import Topology
 from surefoot.run import resume
-from surefoot.run.drilled import DrillPause
-from surefoot.run.heartbeat import Heartbeat
-from surefoot.run.inbox import Inbox
+from surefoot.run.checks import Checks
+from surefoot.run.control import Control, Requests
+from surefoot.run.lapses import Rebinding
 from surefoot.run.log import RunLog
+from surefoot.run.observer import observer
 from surefoot.run.options import Options
-from surefoot.run.place import place_in_data
-from surefoot.run.progress import show_notices
-from surefoot.run.proof import Proof
-from surefoot.run.recovery import Recovery
-from surefoot.run.replay import Replay, forbid_training
-from surefoot.run.requests import NOTHING, TIME_LIMIT_STATUS, Requests
-from surefoot.run.resume import Found, Plan, Refusal, Wanted, Work, plan_resume
-from surefoot.run.save_schedule import SaveSchedule
+from surefoot.run.progress import Heartbeat, show_notices
+from surefoot.run.resume import Plan, Refusal, Wanted, Work
+from surefoot.run.save_policy import Hold, SavePolicy
 from surefoot.run.settings import as_built, environment
-from surefoot.run.step_end import StepEnd, decide
-from surefoot.run.stopping import Stopping
 from surefoot.run.survey import starts_over, survey
-from surefoot.run.unsaved import Rebinding, Storability
 
 log = logging.getLogger("surefoot")
 
@@ -67,46 +64,63 @@ class Session:
         folder: RunFolder,
         options: Options,
         entries: Mapping[str, Any],
-        topology: Topology,
+        engine: Engine,
         *,
         seed: int,
-        settings: Mapping[str, Any],
-        conditions: Mapping[str, Any],
+        settings: Mapping[str, Any] | None = None,
+        conditions: Mapping[str, Any] | None = None,
+        rebinding: Rebinding | None = None,
+        saving: Saving | None = None,
     ) -> None:
-        """`settings` may not change on resume. `conditions` may, at the price of the same bits."""
-        self.replay = Replay.asked_of(folder, topology.world)
-        if self.replay is not None:
-            folder, options = self.replay.folder, self.replay.quiet(options)
-        self.inbox, self._drill = Inbox(folder, topology), DrillPause(folder)
-        self.folder, self.options, self.topology, self.seed = folder, options, topology, seed
-        self.step, self.cursor, self.finished = 0, Cursor(), False
+        """`settings` may not change on resume. `conditions` may, at the price of the same bits.
+
+        `saving` is what the loop knows of its saves beyond the options.
+        """
+        self.observer = observer()
+        self.options = options = replace(options, **self.observer.options(folder))
+        self.folder = folder = self.observer.folder(folder)
+        self.topology = topology = engine.topology
+        self.seed, self.step, self.cursor, self.finished = seed, 0, Cursor(), False
         self.target = Target(None, None)
         self.log = RunLog(folder, writes=topology.writes)
-        best = Best(options.goal, options.keep_best)
-        self.checkpoints = CheckpointManager(folder, entries, topology, options.saving, best)
-        self._world = world = topology.world
-        state = self.checkpoints.state
+        self.control = Control(folder, topology, options.max_time)
+        self.checkpoints = CheckpointManager(
+            folder,
+            engine.entries(entries),
+            topology,
+            replace(
+                saving or Saving(),
+                keep=options.keep,
+                keep_every=options.keep_every,
+                background=options.background_save,
+                frozen_by_reference=options.frozen == "reference",
+            ),
+            Best(options.best, options.keep_best),
+            lambda findings: self.checks.decide(findings),
+        )
+        state, world = self.checkpoints.state, topology.world
+        self.checks: Checks = Checks(
+            folder, state, topology, self.log, rebinding or Rebinding({}), strict=options.strict
+        )
+        self._policy = SavePolicy(options, folder, self.checkpoints, writes=topology.writes)
+        self._heartbeat = Heartbeat(options, topology, self.log)
         names = sorted(name for name in state.entries if not name.startswith("_"))
-        self.info = self._new_run = replace(
+        self.info = replace(
             world.broadcast(RunInfo.new(plan=PLAN_VERSION, jobs=job_names())),
-            settings={"state": names, "seed": seed, "config": options.config, **settings},
+            settings={"state": names, "seed": seed, "config": options.config, **(settings or {})},
             surefoot=surefoot.__version__,
-            environment={**environment(state, world.size, options.deterministic), **conditions},
+            environment=environment(state, world.size, options.deterministic)
+            | dict(conditions or {}),
             extra=options.extra,
-            export=describe(entries.get("model")),
+            export=describe(state.entries.get("model")),
             options=options.as_json(),
         )
-        self._proof = Proof(folder, state, topology, self.log, self.inbox, strict=options.strict)
-        self._schedule = SaveSchedule(options.cadence, options.saving.keep_every)
-        self._recovery = Recovery(folder, self.checkpoints, decides=topology.writes)
-        self._stopping = Stopping(self.inbox, options.max_seconds, self._recovery.earlier_seconds)
-        self._heartbeat = Heartbeat(options, topology, self.log)
-        self._storability, self._rebinding = Storability(state), Rebinding({})
-        self._created = time.time()
-        self._asked = NOTHING
+        self._world, self._created = world, time.time()
+        self._restored: Checkpoint | None = None  # until the first step
+        self._warm_start: WarmStart | None = None
         self._batch: Batch | None = None
         self._announced = False
-        self._warm_start: WarmStart | None = None
+        self._put_off_status = 0  # while a stop takes one more step, for its record alone
         self._undo = contextlib.ExitStack()
 
     # Starting
@@ -114,18 +128,16 @@ class Session:
     def __enter__(self) -> "Session":
         """Take the folder, and look at what it holds."""
         show_notices()
+        folder, options = self.folder, self.options
         try:
-            self._stopping.install()
-            if self.options.deterministic:
+            self.control.signals.install()
+            if options.deterministic:
                 self._undo.enter_context(deterministic_kernels())
             size = self.checkpoints.expected_bytes()
-            self._world.first(
-                lambda: self.folder.claim(fresh=starts_over(self.folder, self.options))
-            )
-            self.inbox.read_amendments()
-            keep = self.options.saving.keep
-            self._found, self._checkpoint = survey(
-                self.folder, self.checkpoints, self._world, keep=keep, size=size
+            self._world.first(lambda: folder.claim(fresh=starts_over(folder, options)))
+            self.control.inbox.read_amendments()
+            self._found, self._newest = survey(
+                folder, self.checkpoints, self._world, keep=options.keep, size=size
             )
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -133,68 +145,82 @@ class Session:
         return self
 
     def plan(self, work: Work | None = None) -> Plan:
-        """Decide what this start is, or refuse it. `Run` asks again once it knows its work."""
-        if work is not None:  # a stream's description may differ by process
-            work = replace(work, data=self._world.broadcast(work.data))
-        built = as_built(self.checkpoints.state, (self._found.info or self._new_run).id)
-        wanted = Wanted(self._new_run.with_settings(built), work)
-        with self.checkpoints.peek(self._checkpoint) as entries:
-            plan = plan_resume(replace(self._found, entries=entries), wanted)
-        mine = plan if isinstance(plan, Refusal) else None
-        for refusal in filter(None, self._world.gather(mine)):
+        """Decide what this start is, or refuse it."""
+        state, old = self.checkpoints.state, self._found.info
+        wanted = Wanted(
+            self.info.with_settings(as_built(state, self.info.id)),
+            work and self._of_first(work),
+            as_built(state, old.id) if old else {},
+        )
+        return self._adopt(resume.plan_resume(self._found, wanted))
+
+    def take_on(self, work: Work) -> Plan:
+        """Add the work to a plan that was made without it, or refuse it."""
+        return self._adopt(resume.plan_work(self._found, self._plan, self._of_first(work)))
+
+    def ends_within(self, target: Target) -> bool:
+        """Before `take_on`: whether nothing would be left to train, on any data."""
+        return resume.ends_within(self._found, self._plan, target)
+
+    def _of_first(self, work: Work) -> Work:
+        """A stream's description may differ by process."""
+        return replace(work, data=self._world.broadcast(work.data))
+
+    def _adopt(self, plan: Plan | Refusal) -> Plan:
+        for refusal in filter(
+            None, self._world.gather(plan if isinstance(plan, Refusal) else None)
+        ):
             raise refusal.kind(refusal.message)
         assert isinstance(plan, Plan)
-        if self.replay is None and plan.action != "finished":
-            forbid_training(self.folder)
-        if plan.action == "start":  # under a new id, if it replaces a run that never trained
-            built = as_built(self.checkpoints.state, plan.info.id)
-            plan = replace(plan, info=plan.info.with_settings(built))
+        self.observer.planned(self, plan)
+        self._plan, self.info = plan, plan.info
         return plan
 
-    def open(self, plan: Plan) -> None:
+    def open(self) -> None:
         """Restore the checkpoint that the plan goes on from, or save the live state as step 0."""
-        self._plan, self.info = plan, plan.info
+        plan = self._plan
         if plan.action == "start":
-            self._found, self._checkpoint = Found(self.folder.location, room=self._found.room), None
             self.step, self.cursor = plan.step, plan.cursor
             self.checkpoints.start_over()
             self._write_info()
             self._save(block=True)
         else:
-            assert self._checkpoint is not None
-            mismatches = self.restore(self._checkpoint)
-            record = self._checkpoint.manifest.record
-            self._schedule.carry_on(record.seconds, plan.info.failures)
-            self._move_to(plan.step, plan.cursor, record)
-            self._proof.restored(plan, record, mismatches)
+            assert self._newest is not None
+            record = self._newest.manifest.record
+            self._policy.carry_on(record.seconds, plan.info.failures)
+            self._restore(self._newest, plan.cursor)
+            self.checks.restored(plan, record)
         reseed(self.seed, 0, 1, Purpose.BUILD)
 
-    def restore(self, checkpoint: Checkpoint) -> list[str]:
+    def _restore(self, checkpoint: Checkpoint, cursor: Cursor) -> None:
+        self.checkpoints.restore(checkpoint, self._way_to_load(checkpoint))
+        self._restored = checkpoint
+        self.step, self.cursor, self.finished = checkpoint.step, cursor, False
+        self.control.forget()
+        self.log.recall(checkpoint.manifest.record.metrics)
+        self._policy.count_from(self.step)
+
+    def _way_to_load(self, checkpoint: Checkpoint) -> Load | None:
+        """The first checkpoint of a branch or an import is retuned. Any other loads exactly."""
         if not self.info.starts_at(checkpoint.step):
-            return self.checkpoints.restore(checkpoint)
-        state, writes = self.checkpoints.state, self.topology.writes
-        self._warm_start = self._warm_start or WarmStart(state, self.info, writes)
-        return self.checkpoints.restore(checkpoint, self._warm_start)
+            return None
+        self._warm_start = self._warm_start or WarmStart(self.checkpoints.state, self.info)
+        return self._warm_start.restore
 
-    def depends_on(self, **values: Any) -> None:
-        """Name JSON values that a resume may change, and that may rightly change a step."""
-        self._proof.depends_on(**values)
+    def undo_changes(self) -> None:
+        """Before the first step: take back what a framework's start-up hooks did to the state."""
+        checkpoint = self._restored or self.checkpoints.newest_sound(self.step)
+        self.checkpoints.undo_changes(checkpoint, self._way_to_load(checkpoint))
+        self.log.drop_step()
 
-    def watch(self, rebinding: Rebinding) -> None:
-        """Warn, by the next save, if the user assigns to the mapping that held the entries."""
-        self._rebinding = rebinding
-
-    def _move_to(self, step: int, cursor: Cursor, record: CheckpointRecord) -> None:
-        self.step, self.cursor, self.finished, self._asked = step, cursor, False, NOTHING
-        self.log.recall(record.metrics)
-        self._schedule.restart(step)
-
-    def begin(self, plan: Plan) -> None:
+    def begin(self) -> None:
         """Start the loop, or find that nothing is left to train."""
-        plan = self._proof.begin(plan)
+        plan = self._plan
         assert plan.work is not None
-        self._plan, self.info, self.target = plan, plan.info, plan.work.target
-        self.cursor, self.finished = plan.cursor, plan.finished
+        self.checks.begin(plan)
+        self.target, self.cursor, self.finished = plan.work.target, plan.cursor, plan.finished
+        if self.checks.verdict and not plan.finished:
+            self.info = self.info.with_check(self.checks.verdict)
         self.announce()
         if packed := self.options.tokenizer:
             self._world.first(lambda: tokenizer.store(self.folder, packed))
@@ -217,40 +243,40 @@ class Session:
             self.checkpoints.prune()  # a kill may have come between the last commit and its tidying
             self._leave_loop()
             return
-        if self.options.stop_at is not None and self.step >= self.options.stop_at:
-            self._stop(TIME_LIMIT_STATUS)
-        self._schedule.restart(self.step)
-        self._schedule.count_from(self._recovery.saved_at)
+        self.observer.begun(self)
+        self._policy.begin(self.step)
         self._heartbeat.start(self.step, plan)
 
     def announce(self) -> None:
         """Once: cut the log back to the checkpoint, and say what kind of start this is."""
         if self._announced:
             return
-        self._announced, plan = True, self._plan
+        self._announced, plan, checks = True, self._plan, self.checks
         self.log.start_trackers(self.options.trackers, self.info)
         times = start_fields(self.folder, self._created)
-        lost = self.log.rewind(self.step, expect_replay=plan.replays)
-        self.inbox.open(reached=self.step + lost)
+        lost = self.log.rewind(self.step)
+        reached = max((line["step"] for line in lost), default=self.step)
+        checks.expect(lost if plan.replays and not checks.inexact else ())
+        self.control.inbox.open(reached)
         if plan.action == "start":
             self.log.event(self.step, "start", **times)
         elif plan.action == "resume":
-            reasons = list(plan.reasons)
+            level = 3 if checks.inexact else plan.level
             self.log.event(
                 self.step,
                 "resume",
-                level=plan.level,
-                reasons=reasons,
-                lost_steps=lost,
-                check=self._proof.check_status,
+                level=level,
+                reasons=[*plan.reasons, *checks.inexact],
+                lost_steps=reached - self.step,
+                check="unchecked" if checks.verdict and checks.verdict.unchecked else "pending",
                 **times,
             )
             self.say("Resuming %s from step %d.", self.folder.location, self.step)
-            if plan.level == 2:
+            if level == 2:
                 self.warn(
                     "This resume keeps the samples and the state (level 2), but may not give the "
                     "same bits: %s.",
-                    "; ".join(reasons),
+                    "; ".join(plan.reasons),
                 )
 
     def change_data(self, data: dict[str, Any]) -> None:
@@ -275,13 +301,10 @@ class Session:
 
     def begin_step(self, batch: Batch | None = None) -> None:
         """Seed the step that trains on `batch`."""
-        self._batch = batch
-        if self.step >= self._drill.step and self.checkpoints.saved_step:
-            self.checkpoints.wait()
-            self._drill.wait()
-        if self.replay is not None:
-            self.replay.begin_step(self.step + 1, batch, self.checkpoints.state)
-        self._proof.begin_step(batch)
+        self._batch, self._restored = batch, None
+        self.checkpoints.close()
+        self.observer.begin_step(self, batch)
+        self.checks.begin_step(batch)
         reseed(self.seed, self.step, self.topology.batch.rank, Purpose.COMPUTE)
 
     def advance(self, steps: int = 1) -> None:
@@ -292,91 +315,57 @@ class Session:
             self.log.count_samples(self._batch.samples)
             self._heartbeat.count_tokens(self._batch.tokens)
 
-    def request(self, **wishes: bool) -> None:
-        """Ask, from any one process, for some of the `Requests` at the end of this step."""
-        self._asked = replace(self._asked, **wishes)  # type: ignore[arg-type]
-
     def offer_score(self, step: int, score: object) -> None:
         """Have a step saved and kept if its score is among the best."""
         if self.checkpoints.best.offer(step, score):
-            self.request(save_now=True)
+            self.control.request(save_now=True)
 
     def agree(self) -> Requests:
         """What any process wants done at the end of this step."""
         self.keep_alive()
-        mine, status = self._asked, self.exit_status()
-        failed = self.checkpoints.save_failed
-        due = mine.save_due or self._schedule.time_has_come(self.checkpoints.save_seconds)
-        if status or failed or due:
-            mine = replace(mine, exit_status=status, save_failed=failed, save_due=due)
-        if self._recovery.copy_is_due():
-            mine = replace(mine, copy_due=True)
-        if asked := self.inbox.take(self.step):
-            mine = replace(mine, keep=mine.keep or "save" in asked, amend="set" in asked)
-        if (requests := mine.agreed(self._world)).amend:
-            self.inbox.amend()
-        return requests
-
-    def exit_status(self) -> int:
-        """Not 0 once a signal, the time limit or `surefoot stop` has come to this process."""
-        return self._stopping.status()
+        return self.control.agree(self.step, self._policy.wishes())
 
     def keep_alive(self) -> None:
         """Tell the watchdog and the user that the run is getting on."""
         self._heartbeat.beat(self.step, self.cursor)
 
-    def end_step(self, requests: Requests, hold: Callable[[bool], bool] | None = None) -> None:
-        """Log the step, then save, stop or finish if it is time to.
-
-        `hold(stopping)` may put off a save that is merely due.
-        """
+    def end_step(self, requests: Requests, hold: Hold | None = None) -> None:
+        """Check the step and log it. Then finish, or else copy, save and stop as is due."""
         step, batch, self._batch = self.step, self._batch, None
-        if self.replay is not None:
-            self.replay.end_step(self.log.pending)
-        if verdict := self._proof.end_step(step):
+        self.observer.end_step(self)
+        if verdict := self.checks.end_step(step, self.control.inbox.amendments):
             self.info = self.info.with_check(verdict)
             self._write_info()
-            self._proof.tell(verdict)
-        if status := self._stopping.put_off_status:
-            self._stop(status)
+            self.checks.conclude(verdict)
+        if self._put_off_status:
+            self.stop(self._put_off_status)
         self.log.end_step(step)
         if requests.save_failed:
-            self.checkpoints.wait()
+            self.checkpoints.wait()  # which raises the error
         if requests.keep:
-            self.request(keep=False)
+            self.control.request(keep=False)
             self.checkpoints.keep(step)
-        end = decide(
-            requests,
-            at_target=self.target.reached(step, self.cursor),
-            at_stop=self.options.stop_at is not None and step >= self.options.stop_at,
-            kept=step in self.checkpoints.kept or self._schedule.is_permanent(step),
-            scheduled=self._schedule.is_due(step, batch is not None and batch.last),
-        )
-        # Ever more rarely, so that it costs nothing.
-        if not end.saves and (step - self._plan.step).bit_count() == 1:
-            self._rebinding.warn()
-            self._storability.warn()
+
+        at_target, last = self.target.reached(step, self.cursor), batch is not None and batch.last
+        end = self._policy.at_step_end(step, requests, hold, at_target=at_target, ends_epoch=last)
         if end.finish:
             self._finish(requests)
             return
-        if end.urgent:
-            self._recovery.owe(step)
+        saves = end.saves and step > self.checkpoints.saved_step
         if requests.copy_due:
-            self._copy(saves=end.urgent or end.due)
-        if end.saves and not end.urgent and hold is not None and hold(bool(end.exit_status)):
-            self.request(save_due=True)
-        elif end.saves:
-            self._save_step(end, keep=requests.keep)
-
-    def _save_step(self, end: StepEnd, *, keep: bool) -> None:
-        if self.step > self.checkpoints.saved_step:
-            self._save(block=bool(end.exit_status) or keep)
-        if keep:
-            self.inbox.saved("save", self.step)
-        if end.exit_status and self._proof.wants_a_step:
-            self._stopping.put_off(end.exit_status)
+            self._copy(saves=saves)
+        if saves:
+            self._save(block=bool(end.exit_status) or requests.keep)
+        elif end.postponed:
+            self.control.request(save_due=True)
+        else:
+            self.checks.between_saves()
+        if requests.keep:
+            self.control.inbox.saved("save", step)
+        if end.exit_status and self.checks.wants_a_step:
+            self._put_off_status = end.exit_status
         elif end.exit_status:
-            self._stop(end.exit_status)
+            self.stop(end.exit_status)
 
     def _standing(self) -> dict[str, Any]:
         stopped = self.finished and not self.target.reached(self.step, self.cursor)
@@ -386,8 +375,8 @@ class Session:
         return CheckpointRecord(
             **self._standing(),
             metrics=self.log.newest_as_json(),
-            environment=self.info.environment | self._proof.conditions,
-            seconds=round(self._schedule.trained_seconds, 3),
+            environment=self.info.environment | self.checks.conditions,
+            seconds=round(self._policy.trained_seconds, 3),
             info=self.info,
         )
 
@@ -395,46 +384,46 @@ class Session:
         began = time.perf_counter()
         self.log.flush()
         self.log.report_time(self.step)
-        self._schedule.restart(self.step)
-        self.request(save_now=False, save_due=False)
-        self._proof.before_save()
+        self._policy.count_from(self.step)
+        self.control.request(save_now=False, save_due=False)
+        self.checks.before_save()
         record = replace(self._record(), token=os.urandom(8).hex())
         self.checkpoints.save(self.step, self.cursor, record, block=block)
-        self._proof.after_save(record)
-        self._rebinding.warn()
+        self.checks.after_save(record)
         if self._announced:
             self.log.spend("save", time.perf_counter() - began)
 
     def _copy(self, *, saves: bool) -> None:
         began = time.perf_counter()
         self.log.flush()
-        with self._recovery.copying(self.step):
+        with self._policy.copying(self.step):
             self.checkpoints.copy(self.step, self.cursor, self._record(), saves=saves)
         self.log.spend("save", time.perf_counter() - began)
 
     def roll_back(self, at_most: int, reason: str) -> None:
         """Go back to the newest sound checkpoint up to a step."""
-        self._proof.roll_back()
-        if status := self._stopping.put_off_status:
-            self._stop(status)
+        self.checks.roll_back()
+        if self._put_off_status:
+            self.stop(self._put_off_status)
         with contextlib.suppress(Unsound):
             self.checkpoints.wait()
         reached, origin, work = self.step, self.info.origin, self._plan.work
+        assert work is not None
         self.log.drop_step()
         self.log.report_time(reached)
         # Not to a copy in memory, which no save has checked against the other replicas.
         checkpoint = self.checkpoints.newest_sound(at_most, copies=False)
         if missing := self.checkpoints.missing_references(checkpoint):
             raise SurefootError(resume.other_base(self.folder.location, missing).message)
-        self.restore(checkpoint)
         cursor = checkpoint.cursor
-        if origin and origin.step == checkpoint.step and work and work.data:
-            cursor, _ = place_in_data(cursor, origin, work.data, work.steps_in)
-        self._move_to(checkpoint.step, cursor, checkpoint.manifest.record)
+        if origin and origin.step == checkpoint.step and work.data:
+            cursor, _ = resume.place_in_data(cursor, origin, work.data, work.steps_in)
+        self._restore(checkpoint, cursor)
         samples, self._batch = self._batch and self._batch.indices, None
-        self.log.rewind(self.step, expect_replay=False)
+        self.log.rewind(self.step)
         self.log.event(reached, "rollback", to=self.step, reason=reason, samples=samples)
         self.warn("Rolling back to step %d: %s", self.step, reason)
+        self.checks.decide(filter(None, [work.seek(cursor)]))
 
     # Leaving
 
@@ -450,22 +439,23 @@ class Session:
             raise
         self.log.event(self.step, "finish")
         if requests.keep:
-            self.inbox.saved("save", self.step)
-        self.inbox.saved("stop", self.step)
+            self.control.inbox.saved("save", self.step)
+        self.control.inbox.saved("stop", self.step)
         self._leave_loop()
         if requests.exit_status > 128:
             raise Stopped(requests.exit_status)
 
-    def _stop(self, status: int) -> None:
+    def stop(self, status: int) -> None:
+        """End this start at its last save, and exit with a status."""
         self.checkpoints.wait()
-        if self._stopping.put_off_status:
+        if self._put_off_status:
             self.step = self.checkpoints.saved_step
             self.log.drop_step()
-        reason = self._stopping.reason(status)
+        reason = self.control.reason(status)
         self.info = replace(self.info, paused=True)
         self._write_info()
         self.log.event(self.step, "stop", reason=reason)
-        self.inbox.saved("stop", self.step)
+        self.control.inbox.saved("stop", self.step)
         self._leave_loop()
         self.say("Saved step %d and stopped (%s). Run again to go on.", self.step, reason)
         raise Stopped(status)
@@ -474,26 +464,27 @@ class Session:
         self._heartbeat.show(self.step, self.cursor, final=True)
         self._heartbeat.stop()
         if self.finished:
-            self._stopping.uninstall()
-            self._proof.finish()
+            self.control.signals.uninstall()
+            self.checks.finish()
         reseed(self.seed, self.step, 0, Purpose.BETWEEN)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.inbox.close()
+        self.control.inbox.close()
+        self.checkpoints.close()
         with contextlib.ExitStack() as stack:
             stack.push(self._undo)
-            stack.callback(self._stopping.uninstall)
+            stack.callback(self.control.signals.uninstall)
             stack.callback(self._heartbeat.stop)
-            stack.callback(self._proof.close)
+            stack.callback(self.checks.close)
             if isinstance(error, KeyboardInterrupt):
                 # The lock must outlive a save in progress, and the user must not have to.
                 threading.Thread(target=self._release, args=(error,), daemon=True).start()
                 return
-            if isinstance(error, Exception) and self.replay is not None:
-                self.replay.failed(error)
+            if isinstance(error, Exception):
+                self.observer.failed(self, error)
             self._release(error)
-        if error is None and self._stopping.number:
-            raise Stopped(128 + self._stopping.number)
+        if error is None and self.control.signals.number:
+            raise Stopped(128 + self.control.signals.number)
 
     def _release(self, error: BaseException | None) -> None:
         try:

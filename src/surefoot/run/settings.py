@@ -1,7 +1,8 @@
 """What a run was started with, and how a later start differs from it."""
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -178,3 +179,22 @@ def _same_length_lists(old: Any, new: Any) -> bool:
 def _short(value: Any) -> str:
     text = value if value is _ABSENT else repr(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def binding(settings: Mapping[str, Any] | None, patterns: Sequence[str]) -> dict[str, Any]:
+    """The settings that a resume compares."""
+    settings = dict(settings or {})
+    if patterns and "config" in settings:
+        settings["config"] = _without(settings["config"], patterns, "")
+    return settings
+
+
+def _without(value: Any, patterns: Sequence[str], prefix: str) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    kept = {
+        key: _without(item, patterns, f"{prefix}{key}.")
+        for key, item in value.items()
+        if not any(fnmatchcase(prefix + key, pattern) for pattern in patterns)
+    }
+    return {key: item for key, item in kept.items() if item != {}}  # a section may be new

@@ -31,6 +31,7 @@ def survey(
         record=checkpoint.manifest.record,
         step=checkpoint.step,
         cursor=checkpoint.cursor,
+        entries=checkpoint.entries,
         misfits=() if warm else checkpoints.misfits(checkpoint),
         missing_references=checkpoints.missing_references(checkpoint),
     )

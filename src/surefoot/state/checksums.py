@@ -41,7 +41,7 @@ def _start(tensors: Sequence[Tensor], *, send: bool) -> Callable[[], list[str]]:
     started = [
         (each, _start_on_device([tensors[i] for i in each], send)) for each in by_device.values()
     ]
-    found = dict(zip(on_host, _on_host([tensors[each] for each in on_host]), strict=True))
+    found = dict(zip(on_host, checksums_on_host([tensors[each] for each in on_host]), strict=True))
 
     def finish() -> list[str]:
         for indices, fetch in started:
@@ -51,8 +51,8 @@ def _start(tensors: Sequence[Tensor], *, send: bool) -> Callable[[], list[str]]:
     return finish
 
 
-def _on_host(tensors: Sequence[Tensor]) -> list[str]:
-    """On as many threads as torch would copy them with. Hashing does not hold the GIL."""
+def checksums_on_host(tensors: Sequence[Tensor]) -> list[str]:
+    """Those that a manifest has, on as many threads as torch would copy the tensors with."""
 
     def one(tensor: Tensor) -> str:
         return checksum(raw(plain(tensor)))

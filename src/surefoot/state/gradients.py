@@ -5,26 +5,23 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from surefoot import _torch
 from surefoot.errors import SurefootError
 from surefoot.group import Group
-from surefoot.state import modules
 from surefoot.state.state import Entry, State
 from surefoot.state.tensors import is_distributed
+
+ENTRY = "_gradients"
 
 _LONGEST_WAIT_STEPS = 64
 _LONGEST_WAIT_TO_STOP_SECONDS = 10.0
 
 
 class Gradients(Entry):
-    """Holds saves back during accumulation, and saves the gradients that outlast the wait.
-
-    It also saves which parameters the loop has frozen or unfrozen since the start, and which
-    modules it has put in another mode.
-    """
+    """Holds saves back during accumulation, and saves the gradients that outlast the wait."""
 
     per_process = True
 
@@ -32,12 +29,6 @@ class Gradients(Entry):
         self._stepped = False  # whether an optimizer stepped in this step
         self._group = group
         self._parameters = {name: p for p, name in state.parameter_names().items() if p.is_leaf}
-        self._trainable = {name: p.requires_grad for name, p in self._parameters.items()}
-        self._modules = {
-            f"{path}/{prefix}": (each, each.training)
-            for path, module in state.find(nn.Module)
-            for prefix, each in modules.by_prefix(module).items()
-        }
         self._optimizers = [optimizer for _, optimizer in state.find(Optimizer)]
         self._used: list[tuple[weakref.ref[Tensor], int]] = []
         self._updates = self._waited = 0
@@ -113,27 +104,12 @@ class Gradients(Entry):
                 if parameter.grad is not None and name not in matter
             ],
             "kept": self._kept,
-            "requires_grad": {
-                name: parameter.requires_grad
-                for name, parameter in self._parameters.items()
-                if parameter.requires_grad != self._trainable[name]
-            },
-            "training": {
-                name: module.training
-                for name, (module, at_first) in self._modules.items()
-                if module.training != at_first
-            },
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
-        for name, training in saved.get("training", {}).items():
-            if name in self._modules:
-                self._modules[name][0].training = training
         zero = set(saved["zero"])
         self._kept = saved["kept"]
         for name, parameter in self._parameters.items():
-            if name in saved["requires_grad"]:
-                parameter.requires_grad_(saved["requires_grad"][name])
             pending = saved["pending"].get(name)
             if isinstance(pending, Tensor):  # sparse
                 parameter.grad = pending.to(parameter.device)

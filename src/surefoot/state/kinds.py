@@ -1,22 +1,20 @@
 """The kinds of object that state is made of, and the walk through them."""
 
-import random
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
+from surefoot.data.seeds import GENERATORS, generator_state
 from surefoot.errors import SurefootError
 from surefoot.state import modules, optimizers
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 CONTAINERS = (dict, list, set, deque)
 ARRAYS = (Tensor, np.ndarray)
-_SCALARS = frozenset({type(None), bool, int, float, str})
+SCALARS = frozenset({type(None), bool, int, float, str})
 
 Path = tuple[Any, ...]
 """An entry's name, and the keys that lead from it to a value."""
@@ -63,7 +61,7 @@ def is_stateful(value: Any) -> bool:
 
 def capture(value: Any, names: optimizers.Names) -> Any:
     """One object's state. A plain value is its own."""
-    if type(value) in _SCALARS:
+    if type(value) in SCALARS:
         return value
     if isinstance(value, Entry):
         return value.capture()
@@ -71,22 +69,9 @@ def capture(value: Any, names: optimizers.Names) -> Any:
         return modules.capture(value)
     if optimizers.has_torch_layout(value):
         return optimizers.capture(value, names)
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    if isinstance(value, random.Random):
-        return value.getstate()
-    if isinstance(value, torch.Generator | np.random.RandomState):
-        return value.get_state()
+    if isinstance(value, GENERATORS):
+        return generator_state(value)
     return value.state_dict() if has_state_dict(value) else value
-
-
-def set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def children(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -106,7 +91,7 @@ def walk(entries: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
             )
         yield path, value
         for key, child in children(value):
-            if type(child) not in _SCALARS:
+            if type(child) not in SCALARS:
                 yield from visit((*path, key), child, (*above, id(value)))
 
     for name, value in entries.items():

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surefoot.data import to_device
 from surefoot.state import modules
-from surefoot.state.tree import map_leaves, materialise
+from surefoot.state.tree import materialise
 
 ENTRY = "_torchmetrics"
 
@@ -24,17 +25,24 @@ def capture(found: Modules) -> dict[str, Any]:
         # Some wrappers keep a count in a plain attribute, as MinMaxMetric does.
         public = {key: value for key, value in vars(metric).items() if not key.startswith("_")}
         values: dict[str, Any] = {k: v for k, v in public.items() if isinstance(v, Tensor)}
-        state[name] = {"count": metric._update_count, "values": values | values_of(metric)}
+        state[name] = state_of(metric)
+        state[name]["values"] = values | state[name]["values"]
     return state
 
 
-def values_of(metric: Any) -> dict[str, Any]:
+def state_of(metric: Any) -> dict[str, Any]:
     """Its states. A list that it will join is one tensor, not one for each step of the epoch."""
     values = dict(metric.metric_state)
     for key, value in values.items():
         if reduction(metric, key) == "dim_zero_cat" and _joinable(value):
             values[key] = [torch.cat(value)]
-    return values
+    return {"count": metric._update_count, "values": values}
+
+
+def load(metric: Any, count: int, values: Mapping[str, Any]) -> None:
+    metric._update_count, metric._computed = count, None
+    for key, value in values.items():
+        setattr(metric, key, to_device(value, metric.device))
 
 
 def reduction(metric: Any, key: str) -> str | None:
@@ -44,19 +52,13 @@ def reduction(metric: Any, key: str) -> str | None:
 def restore(found: Modules, saved: Mapping[str, Any]) -> None:
     for name, metric in _metrics(found):
         if name in saved:
-            metric._update_count, metric._computed = saved[name]["count"], None
-            for key, value in materialise(saved[name]["values"]).items():
-                setattr(metric, key, _on(metric.device, value))
+            load(metric, saved[name]["count"], materialise(saved[name]["values"]))
 
 
 def missing(found: Modules, saved: Mapping[str, Any]) -> list[str]:
     """The saved metrics that the script does not build, such as those that a tracker adds."""
     built = dict(_metrics(found)) if saved else {}
     return [name.rstrip("./") for name in saved if name not in built]
-
-
-def _on(device: torch.device, value: Any) -> Any:
-    return map_leaves(value, lambda each: each.to(device) if isinstance(each, Tensor) else each)
 
 
 def _metrics(found: Modules) -> Iterator[tuple[str, Any]]:

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from surefoot.data.seeds import GENERATORS, set_generator_state
 from surefoot.state import kinds, modules, optimizers, overlaps, subclasses
+from surefoot.state.digest import is_same
 from surefoot.state.identities import ENTRY, Identities, Note, Notes, shares_tensors
 from surefoot.state.kinds import Path
 from surefoot.state.tensors import Stored, StoredArray, has_memory, is_distributed
 from surefoot.state.tree import map_leaves, materialise
-from surefoot.state.verification import Comparison
 
 log = logging.getLogger("surefoot")
 
@@ -104,7 +105,7 @@ class Restore:
             unsure = has_memory(built) and not isinstance(built, nn.Parameter)
         else:
             unsure = isinstance(built, np.ndarray) and built.base is not None
-        if not unsure or self._is_filled(built) or Comparison(self._names).same(built, saved):
+        if not unsure or self._is_filled(built) or is_same(built, saved):
             return {}
         if isinstance(built, np.ndarray) or built.untyped_storage().nbytes() > built.nbytes:
             log.warning(
@@ -125,8 +126,8 @@ class Restore:
             self._module(path, live, saved)
         elif optimizers.has_torch_layout(live):
             optimizers.restore(live, saved, self._names, self.recast, self._unmoved)
-        elif isinstance(live, kinds.GENERATORS):
-            kinds.set_generator_state(live, materialise(saved))
+        elif isinstance(live, GENERATORS):
+            set_generator_state(live, materialise(saved))
         else:
             state = _sharded_like(live.state_dict(), saved)
             aliases = self._notes.get(path, {}).get("aliases")
@@ -139,7 +140,7 @@ class Restore:
 
         def visit(place: Path, value: Any) -> Any:
             first = done.get(aliases[place]) if place in aliases else None
-            if first is not None and Comparison(self._names).same(first, value):
+            if first is not None and is_same(first, value):
                 return first
             items = [(key, visit((*place, key), item)) for key, item in kinds.children(value)]
             if type(value) is tuple:
@@ -180,7 +181,7 @@ class Restore:
 
     def _container(self, path: Path, built: Any, saved: Any) -> Any:
         kind = next(each for each in kinds.CONTAINERS if isinstance(saved, each))
-        if id(built) in self._filled and Comparison(self._names).same(built, saved):
+        if id(built) in self._filled and is_same(built, saved):
             return built
         usable = isinstance(built, kind) and id(built) not in self._filled
         target = built if usable else copy.copy(saved)
@@ -212,7 +213,7 @@ class Restore:
                 saved.read_into(built)
                 self._filled.add(overlaps.extent(built))
                 return built
-            if isinstance(built, nn.Parameter) or Comparison(self._names).same(built, saved):
+            if isinstance(built, nn.Parameter) or is_same(built, saved):
                 return built
         tensor = self._view(saved, note)
         if tensor is None:
@@ -252,7 +253,7 @@ class Restore:
                 saved.read_into(built)
                 self._filled.add(overlaps.extent(built))
                 return built
-            if Comparison(self._names).same(built, saved):
+            if is_same(built, saved):
                 return built
             if writable and len(path) == 1:  # the script now builds it with another type
                 built[...] = saved.load()
@@ -278,7 +279,7 @@ class Restore:
         )
         if size and view is not None:
             saved.read_into(view)
-        return view if Comparison(self._names).same(view, saved) else None
+        return view if is_same(view, saved) else None
 
 
 def _empty(saved: Stored, dtype: torch.dtype, like: Any, note: Note) -> Tensor:

@@ -1,7 +1,5 @@
 """The user's live objects: what to save from each, and how to put it back."""
 
-import logging
-import warnings
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,18 +9,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from surefoot.errors import SurefootError
+from surefoot.findings import Finding, Kind
 from surefoot.state import identities, kinds, metric_states, modules, optimizers
+from surefoot.state.digest import diff, diff_with_saved, digest
 from surefoot.state.kinds import Entry
 from surefoot.state.outline import WAY_ROUND, Outline
 from surefoot.state.restoring import Restore
 from surefoot.state.tensors import Unread
 from surefoot.state.tree import map_leaves
-from surefoot.state.verification import Comparison
 
-__all__ = ["EXTRAS", "Entry", "State"]
+__all__ = ["EXTRAS", "Entry", "State", "not_as_saved"]
 
 T = TypeVar("T")
-log = logging.getLogger("surefoot")
 
 EXTRAS = (identities.ENTRY, metric_states.ENTRY)
 """What a checkpoint may hold beside the entries, for each process."""
@@ -46,7 +44,7 @@ class State:
             (path, each, list(each)) for path, each in self.find(dict) if not path.startswith("_")
         ]
         self._outline: Outline | None = None
-        self._told: set[str] = set()
+        self._recast = False  # whether the script builds its model in another type than was saved
 
     def find(self, kind: type[T]) -> Iterator[tuple[str, T]]:
         """Every object of a kind, also inside dicts and lists, with its path."""
@@ -98,17 +96,15 @@ class State:
             metric_states.ENTRY: metric_states.capture(self.find(nn.Module)),
         }
 
-    def warn_if_unloadable(self, captured: Mapping[str, Any]) -> None:
-        """Tell once of each change since the first call that a new start could not load."""
+    def unloadable(self, captured: Mapping[str, Any]) -> Iterator[Finding]:
+        """What has changed since the first call, such that a new start could not load it."""
         now = Outline(self.entries, captured)
         self._outline = self._outline or now
-        problems = self._outline.cannot_load(now, self.parameter_names())
-        if untold := [each for each in problems if each not in self._told]:
-            self._told.update(untold)
-            log.warning(
+        if problems := list(self._outline.cannot_load(now, self.parameter_names())):
+            yield Finding(
+                Kind.NOTE,
                 "The same script cannot resume from what is saved from now on, as its loop has "
-                "changed what it builds: %s. %s",
-                *(_some(untold, "; "), WAY_ROUND),
+                f"changed what it builds: {_some(problems, '; ')}. {WAY_ROUND}",
             )
 
     # Restoring
@@ -120,10 +116,8 @@ class State:
             return [_replaced(name)]
         return list(_differences(live, saved, name, self.parameter_names(), reshaped))
 
-    def restore(
-        self, saved: Mapping[str, Any], *, verify: bool = True, noted: bool = True
-    ) -> list[str]:
-        """Put the given entries back. Returns, and warns of, what then differs from them.
+    def restore(self, saved: Mapping[str, Any], *, noted: bool = True) -> list[Finding]:
+        """Put the given entries back.
 
         `noted` is false for a checkpoint from before saves noted what the loop had replaced.
         """
@@ -136,33 +130,57 @@ class State:
             if name in saved and restore.entry(name, names) is not live:
                 raise SurefootError(_replaced(name))
         metric_states.restore(self.find(nn.Module), saved.get(metric_states.ENTRY, {}))
-        self._built_keys = []
-        for path, each, keys in held:
-            if lost := [key for key in keys if key not in each]:
-                _warn_of_lost(path, lost)
-        found = list(self._mismatches(saved, bool(restore.recast))) if verify else []
-        if found:
-            warnings.warn(
-                f"The restored state is not what was saved: {_some(found, '; ')}. So this run may "
-                "not go on as it would have. Make load_state_dict() take back all that "
-                "state_dict() gives, and build each object as it was when it was saved.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-        return found
+        self._built_keys, self._recast = [], bool(restore.recast)
+        lost = ((path, [key for key in keys if key not in each]) for path, each, keys in held)
+        return [_lost_keys(path, keys) for path, keys in lost if keys]
 
-    def _mismatches(self, saved: Mapping[str, Any], recast: bool) -> Iterator[str]:
-        comparison = Comparison(self.parameter_names(), recast)
-        for name in filter(saved.__contains__, self.entries):
-            for path, problem in comparison.mismatches(self.entries[name], saved[name], (name,)):
-                yield f"{kinds.text(path)} {problem}"
+    def mismatches(self, saved: Mapping[str, Any]) -> Iterator[str]:
+        """What the live objects do not hold as it was saved. An `Entry` is not compared."""
+        names = self.parameter_names()
+        live = {k: v for k, v in self.entries.items() if k in saved and not isinstance(v, Entry)}
+        saved_values = {name: saved[name] for name in live}
+        now = _comparable(live, saved, names, of_modules=True)
+        if found := diff_with_saved(saved_values, now, any_type=self._recast):
+            # What differs between two captures, such as the time elapsed, is no fault of a restore.
+            # A module is not asked again: that may be a collective, which only some would enter.
+            again = digest(_comparable(live, saved, names, of_modules=False))
+            volatile = diff(digest(now), again).keys() & again.keys()
+            yield from (f"{name} {how}" for name, how in found.items() if name not in volatile)
         for name in metric_states.missing(self.find(nn.Module), saved.get(metric_states.ENTRY, {})):
             yield f"the metric {name} is missing"
         notes: identities.Notes = saved.get(identities.ENTRY, {})
-        live = dict(kinds.walk(self.entries)) if notes else {}
+        places = dict(kinds.walk(self.entries)) if notes else {}
         for path, note in notes.items():
-            if "stateful" in note and path in live and not kinds.is_stateful(live[path]):
+            if "stateful" in note and path in places and not kinds.is_stateful(places[path]):
                 yield f"{kinds.text(path)} was a {note['stateful']}, and is now only its state"
+
+
+def not_as_saved(mismatches: list[str]) -> Finding:
+    return Finding(
+        Kind.INEXACT,
+        f"The restored state is not what was saved: {_some(mismatches, '; ')}. So this run may not "
+        "go on as it would have. Make load_state_dict() take back all that state_dict() gives, and "
+        "build each object as it was when it was saved.",
+    )
+
+
+def _comparable(live: Any, saved: Any, names: optimizers.Names, *, of_modules: bool) -> Any:
+    """A capture of `live`, without what a restore from `saved` is not meant to bring back."""
+    if isinstance(live, nn.Module) and not of_modules:
+        return {}
+    if kinds.is_stateful(live):
+        now = kinds.capture(live, names)
+        if not (isinstance(now, dict) and isinstance(saved, dict)):
+            return now
+        now = {key: now[key] for key in now if key in saved}  # a newer library may keep more
+        return optimizers.comparable(now, saved) if optimizers.has_torch_layout(live) else now
+    if not any(type(child) not in kinds.SCALARS for _, child in kinds.children(live)):
+        return live
+    old = dict(kinds.children(saved))
+    return {
+        key: _comparable(child, old.get(key), names, of_modules=of_modules)
+        for key, child in kinds.children(live)
+    }
 
 
 def _find(entries: Mapping[str, Any], kind: type[T]) -> Iterator[tuple[str, T]]:
@@ -210,13 +228,15 @@ def _replaced(name: str) -> str:
     )
 
 
-def _warn_of_lost(path: str, keys: list[Any]) -> None:
+def _lost_keys(path: str, keys: list[Any]) -> Finding:
     """Keeping them would change the bits if the loop deleted them, or added them after the save."""
-    log.warning(
-        "The checkpoint has no %s in %s, so resuming removed that from the dict. This is right if "
-        "the loop adds or deletes such keys. To bring a new key into a run, set it once the run "
-        "has resumed, as with setdefault() inside the `with` block or in a callback.",
-        *(_some(list(map(repr, keys)), ", "), path),
+    return Finding(
+        Kind.NOTE,
+        f"The checkpoint has no {_some(list(map(repr, keys)), ', ')} in {path}, so resuming "
+        "removed that from the dict. This is right if the loop adds or deletes such keys. To bring "
+        "a new key into a run, set it once the run has resumed, as with setdefault() inside the "
+        "`with` block or in a callback.",
+        local=True,
     )
 
 

@@ -97,6 +97,18 @@ def shard_of(value: Any) -> Shard:
     return Shard(shape, value.dtype, parts, layout.replica, cuts=layout.cuts, ranks=ranks)
 
 
+def is_frozen(value: Tensor | Shard) -> bool:
+    if isinstance(value, Shard):
+        return value.frozen
+    return isinstance(value, nn.Parameter) and not value.requires_grad
+
+
+def memory_of(tensor: Tensor) -> tuple[Any, ...]:
+    """What tied tensors have in common."""
+    layout = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj())
+    return (tensor.device, tensor.data_ptr(), *layout)
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory is exactly the bytes that a file holds for it."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())

@@ -45,7 +45,7 @@ def encode(value: Any, path: str, tensors: Tensors, *, own: str = "") -> Any:
     """
 
     def inner(item: Any, key: object) -> Any:
-        return encode(item, f"{path}/{_key_text(key)}", tensors, own=own)
+        return encode(item, f"{path}/{key_text(key)}", tensors, own=own)
 
     def hashed(item: Any) -> Any:
         """A key, or a member of a set."""
@@ -105,11 +105,11 @@ def encode(value: Any, path: str, tensors: Tensors, *, own: str = "") -> Any:
     )
 
 
-def _key_text(key: Any, plain: Callable[[Any], str] = format) -> str:
+def key_text(key: Any, plain: Callable[[Any], str] = format) -> str:
     """A key as part of a name. A frozenset's own text depends on how it was filled."""
     if type(key) not in (frozenset, tuple) or not key:
         return plain(key)
-    members = [_key_text(each, repr) for each in key]
+    members = [key_text(each, repr) for each in key]
     if type(key) is frozenset:
         return f"frozenset({{{', '.join(sorted(members))}}})"
     return f"({', '.join(members)}{',' * (len(key) == 1)})"

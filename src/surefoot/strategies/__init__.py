@@ -1,4 +1,4 @@
-"""The engines that a Trainer can run on. Nothing outside this package branches on which."""
+"""How a Trainer spreads a step over processes. Nothing outside this package branches on which."""
 
 from collections.abc import Mapping
 from importlib import import_module

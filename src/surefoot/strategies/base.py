@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from surefoot import _torch
 from surefoot.data import Batch, MicroBatch, open_feed
+from surefoot.engines import Engine
 from surefoot.errors import SurefootError
 from surefoot.group import Group, Topology, launched_size
 from surefoot.strategies.values import (
@@ -30,20 +31,25 @@ from surefoot.strategies.values import (
 
 class Strategy:
     name = "single"
-    topology = Topology()
+    engine = Engine(Topology())
+    """What `join` gave."""
+
+    @property
+    def topology(self) -> Topology:
+        return self.engine.topology
 
     @property
     def group(self) -> Group:
         return self.topology.world
 
-    def join(self) -> Topology:
-        """Find the other processes."""
+    def join(self) -> Engine:
+        """Find the other processes, and say how they are to hold the tensors."""
         if launched_size() > 1:
             raise SurefootError(
                 f'strategy="{self.name}" was started on {launched_size()} processes, which would '
                 'all write to one folder. Use strategy="ddp", or start one process.'
             )
-        return self.topology
+        return self.engine
 
     def building(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds the function that builds the model."""
@@ -64,7 +70,7 @@ class Strategy:
         return Started(feed, fit.seed, fit.target, feed.describe())
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """The state to save. An engine that keeps some itself puts an `Entry` in its place."""
+        """The state to save, with any that the strategy itself carries from step to step."""
         return entries
 
     def resume(self, context: Context) -> int:
@@ -86,7 +92,7 @@ class Strategy:
 
     def norm(self, trainable: Trainable, norm_type: float) -> Tensor | float:
         """Finish the sum over all processes, and give its norm: non-finite if any part of it is."""
-        return total_norm(trainable.gradients(), norm_type)
+        return self.engine.norm(trainable.gradients(), norm_type)
 
     def update(self, trainable: Trainable, gradient: Gradient) -> Update:
         """Apply the sum, and move the schedule on."""
@@ -105,12 +111,6 @@ class Strategy:
 
     def close(self, ending: Ending) -> None:
         """End whatever `start` began."""
-
-
-def total_norm(gradients: list[Tensor], norm_type: float) -> Tensor:
-    """The value that `clip_grad_norm_` computes."""
-    dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in gradients]
-    return nn.utils.get_total_norm(dense, norm_type)
 
 
 def graph(loss: Tensor) -> set[Any]:

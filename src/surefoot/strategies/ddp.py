@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from surefoot.arguments import positive
 from surefoot.data import Batch, MicroBatch
+from surefoot.engines import Engine
 from surefoot.group import Topology, join
 from surefoot.strategies.base import Strategy, adding_nothing_if
 from surefoot.strategies.reducer import BUCKET_BYTES, Reducer
@@ -24,9 +25,8 @@ class DDP(Strategy):
         self._bucket_mb = positive("bucket_mb", bucket_mb)
         self._reducers: dict[str, Reducer] = {}
 
-    def join(self) -> Topology:
-        self.topology = Topology.replicated(join())
-        return self.topology
+    def join(self) -> Engine:
+        return Engine(Topology.replicated(join()))
 
     def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
         super().materialise(module, job)

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from surefoot.data import Batch, MicroBatch
+from surefoot.engines import Engine
 from surefoot.errors import SurefootError
 from surefoot.group import Topology, join
 from surefoot.strategies.base import Strategy
@@ -63,11 +64,11 @@ class Elastic(Strategy):
         self._spare: list[Sum] = []
         self._unchanged: dict[str, Tensor] = {}
 
-    def join(self) -> Topology:
-        self.topology = super().join() if self.name == "single" else Topology.replicated(join())
+    def join(self) -> Engine:
+        engine = super().join() if self.name == "single" else Engine(Topology.replicated(join()))
         # Threads split sums, and torchrun changes their number. This covers building the model.
         torch.set_num_threads(1)
-        return self.topology
+        return engine
 
     def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
         super().materialise(module, job)

@@ -2,9 +2,8 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +14,12 @@ from torch.distributed.tensor import DTensor
 from surefoot import _torch
 from surefoot.arguments import choice, required
 from surefoot.data import Batch, MicroBatch
+from surefoot.engines import Engine
+from surefoot.engines.fsdp import FSDP2, Layout, local
 from surefoot.errors import SurefootError
-from surefoot.group import Topology, join
-from surefoot.strategies.base import Strategy, adding_nothing_if, total_norm
+from surefoot.group import join
+from surefoot.strategies.base import Strategy, adding_nothing_if
 from surefoot.strategies.initialise import Initialiser
-from surefoot.strategies.mesh import Layout
 from surefoot.strategies.reducer import Reducer
 from surefoot.strategies.replicas import SavedBuffers, replicate
 from surefoot.strategies.sharded import Sharded, gathering_policy
@@ -56,11 +56,10 @@ class FSDP(Strategy):
         self._tensor_parallel: TensorParallel | None = None
         self._awaits_backward = False
 
-    def join(self) -> Topology:
+    def join(self) -> Engine:
         world = join()
         self._layout = Layout.of(world.size, *self._axes)
-        self.topology = self._layout.topology(world)
-        return self.topology
+        return (FSDP2 if world.size > 1 else Engine)(self._layout.topology(world))
 
     def building(self) -> contextlib.AbstractContextManager[Any]:
         return torch.device("meta") if self._builds_sharded else super().building()
@@ -172,23 +171,16 @@ class FSDP(Strategy):
         if self._sharded is None:
             return super().norm(trainable, norm_type)
         self._finish_sum(self._sharded)
-        holds = partial(self._layout.holds_first_copy, self.group.rank)
-        gradients = [g for g in _local(filter(holds, trainable.gradients())) if g.numel()]
-        norms = self.group.exchange(float(total_norm(gradients, norm_type)))
-        norm = torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64), norm_type)
+        norm = self.engine.norm(trainable.gradients(), norm_type)
         return (norm * self.topology.batch.size).float()
 
     def update(self, trainable: Trainable, gradient: Gradient) -> Update:
         factor = gradient.scale * gradient.clipping * self.topology.batch.size
-        _torch.scale_each(_local(trainable.gradients()), factor)
+        _torch.scale_each(local(trainable.gradients()), factor)
         return super().update(trainable, replace(gradient, scale=1, clipping=1))
 
     def close(self, ending: Ending) -> None:
         self._awaits_backward = False  # an error may have come between the two passes
-
-
-def _local(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
 
 
 def _refuse_what_cannot_be_sharded(model: nn.Module) -> None:

@@ -13,8 +13,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from surefoot.arguments import choice
+from surefoot.engines.fsdp import is_split
 from surefoot.errors import SurefootError
-from surefoot.strategies.mesh import is_split
 
 _SPLITS: dict[str, Callable[[], Any]] = {
     "colwise": ColwiseParallel,

@@ -13,23 +13,23 @@ from torch.utils.data import DataLoader, IterableDataset
 from surefoot.data import Batch, Loading, Purpose, in_order, reseed, to_device
 from surefoot.data.seeds import undisturbed
 from surefoot.errors import SurefootError
-from surefoot.trainer.engine import Engine
 from surefoot.trainer.loss import Info
 from surefoot.trainer.passes import Pass
 from surefoot.trainer.phases import Objective
+from surefoot.trainer.prepared import Prepared
 from surefoot.trainer.totals import Term, combine, read
 
 
 @contextmanager
-def _batches(engine: Engine, data: Any, loading: Loading) -> Iterator[Iterator[Batch]]:
+def _batches(prepared: Prepared, data: Any, loading: Loading) -> Iterator[Iterator[Batch]]:
     # One seed for every evaluation, so that random masks and crops do not move the score.
     with (
         undisturbed(),
-        engine.topology.world.naming_failures(),
-        closing(in_order(data, loading, 0, engine.topology.batch)) as batches,
+        prepared.topology.world.naming_failures(),
+        closing(in_order(data, loading, 0, prepared.topology.batch)) as batches,
         torch.no_grad(),
-        engine.modes.evaluating(),
-        engine.strategy.evaluating(),
+        prepared.modes.evaluating(),
+        prepared.strategy.evaluating(),
     ):
         yield batches
 
@@ -48,7 +48,7 @@ def is_indexed(data: Any) -> bool:
 
 
 def evaluate(
-    engine: Engine,
+    prepared: Prepared,
     objective: Objective,
     data: Any,
     loading: Loading,
@@ -57,19 +57,19 @@ def evaluate(
     most_batches: int | None = None,
 ) -> dict[str, float]:
     """The weighted means of the loss and stats, and the metrics. `alive` is called each batch."""
-    metrics = engine.new_metrics()
+    metrics = prepared.new_metrics()
     terms: list[Term] = []
-    with _batches(engine, data, loading) as batches:
+    with _batches(prepared, data, loading) as batches:
         for batch in islice(batches, most_batches):
             alive()
             result = Pass()
-            engine.passes.evaluate(objective, batch, info, result)
+            prepared.passes.evaluate(objective, batch, info, result)
             terms += result.terms
             metrics.update(result.outputs)
-    everyone = engine.topology.batch.gather(read(terms)[0])
+    everyone = prepared.topology.batch.gather(read(terms)[0])
     means = combine([term for process in everyone for term in process], 0).means
     computed = metrics.take()
-    if engine.settings.metrics and not computed and most_batches is None:
+    if prepared.settings.metrics and not computed and most_batches is None:
         raise SurefootError(
             "The metrics were given nothing to measure. Return their arguments from the loss "
             "function, as in surefoot.Loss(loss, outputs=(predictions, targets))."
@@ -78,16 +78,16 @@ def evaluate(
 
 
 def predict(
-    engine: Engine, function: Callable[..., Any], data: Any, loading: Loading, info: Info
+    prepared: Prepared, function: Callable[..., Any], data: Any, loading: Loading, info: Info
 ) -> list[Any]:
     mine = []
     # A loader that does no batching hands over items whose number of samples is only a guess.
     counted = not (isinstance(data, DataLoader) and data.batch_sampler is None)
-    with _batches(engine, data, loading) as batches:
+    with _batches(prepared, data, loading) as batches:
         for batch in batches:
             for part in batch.micro_batches:
                 reseed(0, batch.number, part.index, Purpose.EVALUATE)
-                returned = engine.passes.call(function, info, part.data)
+                returned = prepared.passes.call(function, info, part.data)
                 if not part.samples:
                     continue
                 rows = _rows(returned)
@@ -97,7 +97,7 @@ def predict(
                         "samples. Return one row for each, along the first dimension."
                     )
                 mine.append((batch.number, part.index, rows))
-    parts = [part for process in engine.topology.batch.gather(mine) for part in process]
+    parts = [part for process in prepared.topology.batch.gather(mine) for part in process]
     return [row for *_, rows in sorted(parts, key=lambda part: part[:2]) for row in rows]
 
 

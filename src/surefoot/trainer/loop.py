@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefoot.checkpoint.replicas import Diverged
 from surefoot.checkpoint.retention import Goal
@@ -12,20 +12,20 @@ from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Batch, Cursor, Purpose, reseed
 from surefoot.errors import SurefootError
 from surefoot.folder.amendments import TRAINERS_ENTRY
+from surefoot.run.guard import AMENDED, GUARD_ENTRY, BufferBackup, Guard, Rollback, Skip
 from surefoot.run.resume import Plan
 from surefoot.run.scoring import ScoreWatch
 from surefoot.run.session import Session
+from surefoot.state.modes import MODES_ENTRY, Modes
+from surefoot.state.state import State
 from surefoot.strategies.values import Context, Gradient, Started, Update
 from surefoot.trainer.average import Average, average_of
-from surefoot.trainer.buffers import BufferBackup
 from surefoot.trainer.early_stopping import EarlyStopping
-from surefoot.trainer.engine import Engine
-from surefoot.trainer.guard import AMENDED, WINDOW, Guard, Rollback, Skip
 from surefoot.trainer.loss import Info
 from surefoot.trainer.metrics import Metrics
-from surefoot.trainer.modes import Switches
 from surefoot.trainer.passes import Pass
-from surefoot.trainer.phases import BuiltPhase, choose
+from surefoot.trainer.phases import BuiltPhase, Objective, choose
+from surefoot.trainer.prepared import Prepared
 from surefoot.trainer.schedules import RateWatch
 from surefoot.trainer.timeline import Timeline
 from surefoot.trainer.totals import Totals
@@ -50,38 +50,57 @@ class LoopState:
     guard: Guard
     early_stopping: EarlyStopping
     metrics: Metrics
-    switches: Switches
+    modes: Modes
     latest: dict[str, Any]
     average: Average | None
 
     @classmethod
-    def of(cls, engine: Engine, goal: Goal | None, repeatable: bool) -> "LoopState":
-        settings = engine.settings
+    def of(cls, prepared: Prepared, goal: Goal | None, repeatable: bool) -> "LoopState":
+        settings = prepared.settings
         return cls(
             Guard(settings.spike, fp16=settings.precision == "fp16", replays=repeatable),
-            EarlyStopping(goal, settings.patience, engine.phases),
-            engine.new_metrics(),
-            Switches(engine.model),
-            {"phase": engine.phases[0].name},
-            average_of(engine.model, engine.trainables(), settings.ema),
+            EarlyStopping(goal, settings.patience, prepared.phases),
+            prepared.new_metrics(),
+            Modes(State({"model": prepared.model}), phased=True),
+            {"phase": prepared.phases[0].name},
+            average_of(prepared.model, prepared.trainables(), settings.ema),
         )
 
     def entries(self) -> dict[str, Any]:
         """Under the names that the format gives them."""
         return {
-            "_guard": self.guard,
+            GUARD_ENTRY: self.guard,
             TRAINERS_ENTRY: self.early_stopping,
             "_metrics": self.metrics,
-            "_switches": self.switches,
+            MODES_ENTRY: self.modes,
             "_latest": self.latest,
             "_average": self.average,
         }
 
 
+class Computed(NamedTuple):
+    """A step whose gradients are summed, and not yet judged or applied, for an observer."""
+
+    prepared: Prepared
+    objective: Objective
+    info: Info
+    result: Pass
+    totals: Totals
+    loss_scale: float
+    buffers: BufferBackup
+    """As they were before the step."""
+
+    @property
+    def factor(self) -> float:
+        """Times this, the gradients are those of the batch's mean loss."""
+        weight = self.totals.weight
+        return self.result.factor(weight) / self.loss_scale if weight else 0.0
+
+
 class Loop:
     def __init__(
         self,
-        engine: Engine,
+        prepared: Prepared,
         session: Session,
         plan: Plan,
         started: Started,
@@ -90,15 +109,15 @@ class Loop:
         hooks: Hooks,
     ) -> None:
         self.session, self.average = session, state.average
-        self._engine, self._plan, self._started = engine, plan, started
+        self._prepared, self._plan, self._started = prepared, plan, started
         self._timeline, self._state, self._hooks = timeline, state, hooks
         self._total = timeline.total(plan)
-        self._buffers = BufferBackup(engine.model)
+        self._buffers = BufferBackup(prepared.model)
         self._phase: BuiltPhase | None = None
         self._rate_watch = RateWatch(plan.info.origin)
         # Between an evaluation and its save, only a callback can change the weights.
         exposed = bool(hooks.after_step or hooks.after_evaluation) and state.average is None
-        watched = [p for each in engine.trainables() for p in each.parameters if exposed]
+        watched = [p for each in prepared.trainables() for p in each.parameters if exposed]
         self._scores = ScoreWatch(session, watched)
         self._epoch_ended = False
 
@@ -106,7 +125,7 @@ class Loop:
         session, plan = self.session, self._plan
         if not plan.finished:
             self._set_schedules(plan.cursor)
-        session.begin(plan)
+        session.begin()
         while not session.finished:
             try:
                 self._train()
@@ -127,7 +146,7 @@ class Loop:
                 for batch in batches:
                     session.log.spend("data", perf_counter() - began)
                     session.begin_step(batch)
-                    values, update, skip = self.take_step(batch, draw)
+                    values, update, skip = self._step(batch, draw)
                     session.advance(update.steps)
                     self._end_step(batch, values, update, skip)
                     if session.finished:
@@ -135,11 +154,11 @@ class Loop:
                     draw = 0 if update.steps else draw + 1
                     began = perf_counter()
 
-    def take_step(self, batch: Batch, draw: int) -> tuple[dict[str, Any], Update, Skip | None]:
+    def _step(self, batch: Batch, draw: int) -> tuple[dict[str, Any], Update, Skip | None]:
         """From a batch to an update, or to a skip. Returns the values to log, and which it was."""
-        engine, session, guard = self._engine, self.session, self._state.guard
+        prepared, session, guard = self._prepared, self.session, self._state.guard
         phase, info = self._enter_phase(batch)
-        step, amendments = info.step + 1, session.inbox.amendments
+        step, amendments = info.step + 1, session.control.inbox.amendments
         rates = self._rate_watch.checked(step, phase.trainable.optimizer, phase.scheduler)
         lr_scale = amendments.lr_scale(step)
         values: dict[str, Any] = {"lr": rates[0] * lr_scale} if rates else {}
@@ -147,29 +166,31 @@ class Loop:
         self._buffers.take()
 
         skip = Skip(AMENDED) if amendments.skips(step) else guard.planned_skip(step)
-        if skip is None:
+        if (skip := session.observer.skip(step, skip)) is None:
             scale = guard.loss_scale
             result, totals = self._gradients(phase, batch, info, draw)
-            if guard.doubts(totals):
+            if guard.doubts(totals.loss, totals.norm):
                 result, totals = self._redo(phase, batch, info, draw)
             began = perf_counter()
-            if engine.settings.precision == "fp16":
+            if prepared.settings.precision == "fp16":
                 values["loss_scale"] = scale
-            skip = guard.check(step, phase.name, totals, engine.first_bad_gradient)
+            skip = guard.check(
+                step, phase.name, totals.loss, totals.norm, prepared.first_bad_gradient
+            )
 
         if skip is not None:  # the one place where a step is skipped
             if skip.overflow:  # the forward pass was sound
                 values = totals.means | values
             else:
                 self._buffers.put_back()
-            return values, engine.strategy.discard(phase.trainable), skip
+            return values, prepared.strategy.discard(phase.trainable), skip
 
         factor = result.factor(totals.weight) / scale
-        clipping = totals.clipping(factor, engine.settings.clip_norm)
+        clipping = totals.clipping(factor, prepared.settings.clip_norm)
         gradient = Gradient(factor, clipping, totals.means, totals.weight, totals.samples)
         waited = session.checkpoints.finish_copy()
         phase.rates.scale(lr_scale)
-        update = engine.strategy.update(phase.trainable, gradient)
+        update = prepared.strategy.update(phase.trainable, gradient)
         if self.average is not None and update.steps:
             self.average.update()
         self._state.metrics.update(result.outputs)
@@ -180,23 +201,29 @@ class Loop:
     def _gradients(
         self, phase: BuiltPhase, batch: Batch, info: Info, draw: int
     ) -> tuple[Pass, Totals]:
-        engine, log = self._engine, self.session.log
+        prepared, log = self._prepared, self.session.log
+        observer = self.session.observer
         seed, scale = self._started.seed, self._state.guard.loss_scale
-        result = engine.passes.train(phase, batch, info, seed=seed, scale=scale, draw=draw)
+        result = prepared.passes.train(
+            phase, batch, info, seed=seed, scale=scale, draw=draw, entering=observer.micro_batch
+        )
         log.spend("forward", result.forward_seconds)
         log.spend("backward", result.backward_seconds)
         began = perf_counter()
-        totals = engine.totals(phase, result, batch.samples)
+        totals = prepared.totals(phase, result, batch.samples)
         log.spend("optimizer", perf_counter() - began)
+        observer.computed(
+            Computed(prepared, phase.objective, info, result, totals, scale, self._buffers)
+        )
         return result, totals
 
     def _redo(self, phase: BuiltPhase, batch: Batch, info: Info, draw: int) -> tuple[Pass, Totals]:
         """A step is a pure function, so a NaN that does not come again was the machine's fault."""
         self._buffers.put_back()
-        self._engine.strategy.discard(phase.trainable, rollback=True)
+        self._prepared.strategy.discard(phase.trainable, rollback=True)
         self._buffers.take()
         result, totals = self._gradients(phase, batch, info, draw)
-        if not self._state.guard.doubts(totals):
+        if not self._state.guard.doubts(totals.loss, totals.norm):
             self.session.log.event(info.step + 1, "redo")
             self.session.warn("Step %d was not finite, and was sound when redone.", info.step + 1)
         return result, totals
@@ -205,15 +232,16 @@ class Loop:
         self, batch: Batch, values: dict[str, Any], update: Update, skip: Skip | None
     ) -> None:
         """Evaluate, run the callbacks, log, and save."""
-        session, every = self.session, self._engine.settings.eval_every
+        session, every = self.session, self._prepared.settings.eval_every
         step, last = session.step, session.target.reached(session.step, session.cursor)
         if skip is not None and skip.reason:
-            self._record_skip(batch, skip.reason, last)
+            session.checkpoints.check_finite(step)
+            self._state.guard.skipped(session, batch, skip.reason, last=last)
         self._epoch_ended = self._epoch_ended or batch.last
         if not (update.steps or last):  # a swarm is still gathering samples
             session.end_step(session.agree())
             return
-        if len(self._engine.phases) > 1:
+        if len(self._prepared.phases) > 1:
             values["phase"] = self._state.latest["phase"]
         values = {} if update.stale else values | update.values
         self._step_epoch_schedules()
@@ -257,7 +285,7 @@ class Loop:
         self._scores.scored()
         if scheduled and state.early_stopping.count(score):
             session.say("Stopping early at step %d: validation has not improved.", session.step)
-            session.request(stop=True)
+            session.control.request(stop=True)
         shown = {f"valid/{key}": value for key, value in results.items()}
         if session.options.progress:
             text = "  ".join(f"{key} {value:.4g}" for key, value in shown.items())
@@ -272,7 +300,7 @@ class Loop:
         """Find a mistyped `best` after the first step, and not after the first epoch."""
         validate, stopping = self._hooks.validate, self._state.early_stopping
         known = ["loss", *(values.keys() - {"lr", "epoch", "grad_norm"})]
-        known += self._engine.settings.metrics
+        known += self._prepared.settings.metrics
         if validate is None or not self._hooks.may_peek or stopping.is_among(known):
             return
         if not stopping.is_among(validate(1)):  # one batch may lack a stat that others have
@@ -288,17 +316,17 @@ class Loop:
         return replace(info, phase=self._state.latest["phase"], training=False)
 
     def _enter_phase(self, batch: Batch) -> tuple[BuiltPhase, Info]:
-        engine = self._engine
+        prepared = self._prepared
         info = self._timeline.info(self.session.step, batch.epoch, batch.number, self._total)
-        phase = choose(engine.phases, info)
+        phase = choose(prepared.phases, info)
         if phase is not self._phase:
             self._phase, self._state.latest["phase"] = phase, phase.name
             trained = set(phase.trainable.parameters)
-            for parameter in engine.model.parameters():
+            for parameter in prepared.model.parameters():
                 parameter.requires_grad_(parameter in trained)
-            held = phase.given.eval_mode and phase.given.eval_mode(engine.model)
-            engine.modes.train(held)
-            self._state.switches.enter(phase.name)
+            held = phase.given.eval_mode and phase.given.eval_mode(prepared.model)
+            prepared.modes.train(held)
+            self._state.modes.enter(phase.name)
         return phase, info if info.phase == phase.name else replace(info, phase=phase.name)
 
     def _step_epoch_schedules(self) -> None:
@@ -308,34 +336,24 @@ class Loop:
         if self._phase.epoch_schedule is not None:
             latest["in epoch"] = sorted({self._phase.name, *latest.get("in epoch", ())})
         took_part = latest.pop("in epoch", ()) if self._epoch_ended else ()
-        for phase in self._engine.phases if took_part else ():
+        for phase in self._prepared.phases if took_part else ():
             if phase.name in took_part and phase.epoch_schedule is not None:
                 phase.epoch_schedule.step()
 
     def _check_nothing_was_unfrozen(self) -> None:
         trained = set(self._phase.trainable.parameters if self._phase else ())
-        for name, parameter in self._engine.model.named_parameters():
+        for name, parameter in self._prepared.model.named_parameters():
             if parameter.requires_grad and parameter not in trained:
                 raise SurefootError(
                     f"{name} was unfrozen during the run, and no optimizer holds it. "
                     "To train other parameters from some step on, give the Trainer phases."
                 )
 
-    # Skips, rollbacks and restores
-
-    def _record_skip(self, batch: Batch, reason: str, last: bool) -> None:
-        session, guard, step = self.session, self._state.guard, self.session.step
-        session.checkpoints.check_finite(step)
-        session.log.event(step, "skip", reason=reason, samples=batch.indices)
-        if reason not in (WINDOW, AMENDED):
-            session.warn("Skipped step %d: %s.", step, reason)
-        guard.skipped(step, batch, reason, last=last)
-        if reason not in (WINDOW, AMENDED) and guard.planned_skip(step):
-            session.request(save_now=True)  # finding this step took two replays
+    # Rollbacks and restores
 
     def _roll_back(self, rollback: Rollback) -> None:
         assert self._phase is not None
-        self._engine.strategy.discard(self._phase.trainable, rollback=True)
+        self._prepared.strategy.discard(self._phase.trainable, rollback=True)
         self.session.roll_back(rollback.at_most, rollback.reason)
         self._set_schedules(self.session.cursor)
         self._phase = None
@@ -350,11 +368,11 @@ class Loop:
 
         def is_stopping() -> bool:
             session.keep_alive()
-            return bool(session.exit_status())
+            return bool(session.control.exit_status())
 
         unbounded = session.checkpoints.unbounded
         context = Context(session.step, session.info, unbounded, is_stopping, session.log.event)
-        if steps := self._engine.strategy.resume(context):  # a swarm has given a later state
+        if steps := self._prepared.strategy.resume(context):  # a swarm has given a later state
             session.advance(steps)
-            session.request(save_now=True)
+            session.control.request(save_now=True)
             session.end_step(session.agree())

@@ -12,7 +12,7 @@ import torch
 from surefoot.data import to_device
 from surefoot.errors import SurefootError
 from surefoot.group import Group
-from surefoot.state.metric_states import reduction, values_of
+from surefoot.state.metric_states import load, reduction, state_of
 from surefoot.state.state import Entry
 from surefoot.state.tree import materialise
 
@@ -75,7 +75,7 @@ class Metrics(Entry):
         for name, metric in self._metrics.items():
             if name in self._apart:
                 metric = copy.deepcopy(metric)
-                self._load(metric, [states[f"{name}."] for states in self._everyone])
+                _load(metric, [states[f"{name}."] for states in self._everyone])
             if any(part._update_count for part in _parts({name: metric}).values()):
                 _flatten(name, metric.compute(), values)
         return values
@@ -89,18 +89,19 @@ class Metrics(Entry):
         return {"parts": _states(self._together), "processes": self._everyone}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        apart, everyone = _parts(self._apart), [saved["parts"], *saved.get("processes", ())]
+        apart, everyone = _parts(self._apart), [saved["parts"], *saved["processes"]]
         for name, part in _parts(self._metrics).items():
             states = [states[name] for states in everyone if name in states]
             mine = states[self._group.rank :: self._group.size] if name in apart else states
-            self._load(part, materialise(mine))
+            _load(part, materialise(mine))
 
-    def _load(self, part: Any, states: list[dict[str, Any]]) -> None:
-        part.reset()
-        part._update_count = sum(state["count"] for state in states)
-        for key in states[0]["values"] if states else ():
-            merged = reduce(operator.add, (state["values"][key] for state in states))
-            setattr(part, key, to_device(merged, self._device))
+
+def _load(part: Any, states: list[dict[str, Any]]) -> None:
+    """Give a metric the sum of some states."""
+    part.reset()
+    keys = states[0]["values"] if states else ()
+    values = {key: reduce(operator.add, (each["values"][key] for each in states)) for key in keys}
+    load(part, sum(each["count"] for each in states), values)
 
 
 def _feed(metrics: Mapping[str, Any], outputs: list[tuple[Any, ...]]) -> None:
@@ -120,10 +121,7 @@ def _parts(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _states(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        name: {"count": part._update_count, "values": values_of(part)}
-        for name, part in _parts(metrics).items()
-    }
+    return {name: state_of(part) for name, part in _parts(metrics).items()}
 
 
 def _can_merge(metric: Any) -> bool:

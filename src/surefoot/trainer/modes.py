@@ -10,7 +10,6 @@ from torch import nn
 
 from surefoot import _torch
 from surefoot.errors import SurefootError
-from surefoot.state.state import Entry
 from surefoot.strategies.blocks import recomputed, repeated_blocks
 
 
@@ -32,7 +31,7 @@ def pick_device(device: Any, model: nn.Module) -> torch.device:
     return chosen
 
 
-class Modes:
+class ModeSetter:
     """Training and evaluation mode, set through the modules' own `train` and `eval`.
 
     Those may do more than set a flag: loralib merges its adapters, and transformers swaps kernels.
@@ -67,39 +66,6 @@ class Modes:
                     module.train(mode)
             for module, flag in flags.items():
                 module.training = flag
-
-
-class Switches(Entry):
-    """What the user's code has frozen, or put in another mode, since the phase began."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._phase: str | None = None
-        self._at_first: dict[str, bool] = {}
-        self._saved: dict[str, Any] | None = None  # restored, and waiting for its phase
-
-    def _flags(self) -> Iterator[tuple[str, Any, str]]:
-        for name, module in self._model.named_modules():
-            yield f"{name}/training", module, "training"
-        for name, parameter in self._model.named_parameters():
-            yield f"{name}/requires_grad", parameter, "requires_grad"
-
-    def enter(self, phase: str) -> None:
-        """Call once the phase has set the model up."""
-        saved, self._saved, self._phase = self._saved, None, phase
-        self._at_first = {key: getattr(owner, flag) for key, owner, flag in self._flags()}
-        changed = saved["changed"] if saved and saved["phase"] == phase else {}
-        for key, owner, flag in self._flags():
-            if key in changed:
-                setattr(owner, flag, changed[key])
-
-    def capture(self) -> dict[str, Any]:
-        now = ((key, getattr(owner, flag)) for key, owner, flag in self._flags())
-        changed = {key: value for key, value in now if value != self._at_first.get(key, value)}
-        return self._saved or {"phase": self._phase, "changed": changed}
-
-    def restore(self, saved: dict[str, Any]) -> None:
-        self._saved = saved
 
 
 @contextmanager

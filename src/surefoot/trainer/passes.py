@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from surefoot.data import Batch, MicroBatch, Purpose, reseed, to_device
 from surefoot.errors import SurefootError
+from surefoot.run.guard import BufferBackup
 from surefoot.strategies.base import Strategy
-from surefoot.trainer.buffers import BufferBackup
 from surefoot.trainer.loss import Info, Loss, as_loss
 from surefoot.trainer.phases import BuiltPhase, Objective
 from surefoot.trainer.totals import Term, number, terms_of
@@ -97,7 +97,7 @@ class Passes:
         seed: int,
         scale: float,
         draw: int,
-        entering: Callable[[int], object] = bool,
+        entering: Callable[[int], None],
     ) -> Pass:
         """`scale` multiplies the loss. `draw` counts earlier batches that made no step.
 

@@ -1,6 +1,6 @@
 """Phases: each has its own loss, parameters, optimizer and schedule, and is chosen by step."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
@@ -108,11 +108,10 @@ class BuiltPhase:
             f"scheduler{self.suffix}": self.scheduler,
         }
 
-    def private_state(self, entries: Mapping[str, Any]) -> tuple[str, ...]:
+    def private_state(self) -> tuple[str, ...]:
         """How the names of the optimizer's tensors start, unless other code can reach them."""
-        name = f"optimizer{self.suffix}"
         shown = self._optimizer.is_users or (self._scheduler and self._scheduler.is_users)
-        return () if shown or entries[name] is not self.trainable.optimizer else (f"{name}/state/",)
+        return () if shown else (f"optimizer{self.suffix}/state/",)
 
     def settings(self) -> dict[str, Any]:
         if self.epoch_schedule is not None:

@@ -14,19 +14,19 @@ from surefoot.convert.weights import borrowed
 from surefoot.data import Loading, Purpose, Target, in_order, reseed
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
-from surefoot.run.options import parse_options
+from surefoot.run.lapses import Rebinding
+from surefoot.run.options import Options
 from surefoot.run.run import user_state
 from surefoot.run.survey import resolve_seed
-from surefoot.run.unsaved import Rebinding
 from surefoot.state.state import State
 from surefoot.strategies import make_strategy
 from surefoot.strategies.values import Fit
 from surefoot.trainer import inference
-from surefoot.trainer.engine import Engine, Settings
 from surefoot.trainer.fitting import fitting
 from surefoot.trainer.loop import Hooks, Loop
 from surefoot.trainer.loss import BatchLoss, Info, with_info
 from surefoot.trainer.phases import Objective, Phase, build_phases
+from surefoot.trainer.prepared import Prepared, Settings
 
 # Used for evaluation when training has no batch size to borrow, as with a token budget.
 _EVAL_BATCH_SIZE = 16
@@ -107,27 +107,7 @@ class Trainer:
         tokenizer: Any = None,
     ) -> None:
         self._folder = RunFolder(folder)
-        self._options = parse_options(
-            seed=seed,
-            save_every=save_every,
-            keep=keep,
-            keep_best=keep_best,
-            keep_every=keep_every,
-            best=best,
-            config=config,
-            may_change=may_change,
-            extra=extra,
-            fresh=fresh,
-            frozen=frozen,
-            background_save=background_save,
-            max_time=max_time,
-            watchdog=watchdog,
-            trackers=trackers,
-            progress=progress,
-            deterministic=deterministic,
-            strict=strict,
-            tokenizer=tokenizer,
-        )
+        self._options = Options.of(locals())
         self._settings = Settings.of(
             batch_size=batch_size,
             micro_batch_size=micro_batch_size,
@@ -147,7 +127,7 @@ class Trainer:
             deterministic=deterministic,
             device=device,
         )
-        maximise = self._options.goal is not None and self._options.goal.mode == "max"
+        maximise = self._options.best is not None and self._options.best.mode == "max"
         self._objective = None if loss_fn is None else Objective.of(loss_fn)
         self._phases = []
         if loss_fn is not None or phases:
@@ -156,7 +136,8 @@ class Trainer:
         self._entries = user_state(state or {}).entries
         self._rebinding = Rebinding({} if state is None else state)
         self._strategy = make_strategy(strategy, elastic_bits=elastic_bits)
-        self._seed = resolve_seed(self._folder, self._options, self._strategy.join().world)
+        self._strategy.engine = self._strategy.join()
+        self._seed = resolve_seed(self._folder, self._options, self._strategy.group)
         with self._strategy.building():
             self._model = _built(model, self._seed)
         self._init_from = init_from
@@ -164,7 +145,7 @@ class Trainer:
         self._loop: Loop | None = None
         self._live: Loop | None = None  # the same, but only during a fit
         if init_from is not None or any(p.is_meta for p in self._model.parameters()):
-            _ = self._engine  # so that `model` holds its first weights from now on
+            _ = self._prepared  # so that `model` holds its first weights from now on
 
     @property
     def model(self) -> nn.Module:
@@ -179,7 +160,7 @@ class Trainer:
         """From a callback or the loss function: end the run after this step, saved and finished."""
         if self._loop is None:
             raise SurefootError("stop() ends a fit that is under way. Call it from a callback.")
-        self._loop.session.request(stop=True)
+        self._loop.session.control.request(stop=True)
 
     def save(self) -> None:
         """From a callback or the loss function: save after this step, and keep that for good."""
@@ -188,7 +169,7 @@ class Trainer:
                 "save() saves a fit that is under way, so call it from a callback. "
                 "A fit that ends saves its last step by itself."
             )
-        self._live.session.request(keep=True)
+        self._live.session.control.request(keep=True)
 
     def fit(
         self,
@@ -208,7 +189,7 @@ class Trainer:
         if not self._phases:
             raise SurefootError("There is no loss_fn. Give the Trainer one, or phases with theirs.")
         target = Target.of(steps, epochs)
-        engine, settings = self._engine, self._settings
+        prepared, settings = self._prepared, self._settings
         self._collate_fn = collate_fn
         loading = Loading(
             batch_size=settings.batch_size,
@@ -219,13 +200,13 @@ class Trainer:
             drop_last=drop_last,
             lengths=lengths,
             max_tokens=max_tokens,
-            prefetch_to=engine.device if engine.device.type == "cuda" else None,
+            prefetch_to=prepared.device if prepared.device.type == "cuda" else None,
             persistent=not self._callbacks,
         )
         sets = () if valid is None else inference.named_sets(valid).values()
         for data in sets:
             # Opening it checks it, now and not after the first epoch.
-            in_order(data, self._loading(None, workers), 0, engine.topology.batch).close()
+            in_order(data, self._loading(None, workers), 0, prepared.topology.batch).close()
         hooks = Hooks(
             None if valid is None else partial(self._evaluate, valid, None, None, workers),
             self._hooks("after_step"),
@@ -236,11 +217,11 @@ class Trainer:
             f"callback.{index}": callback
             for index, callback in enumerate(c for c in self._callbacks if hasattr(c, "state_dict"))
         }
-        fit = Fit(self._folder, engine.trainables(), train, loading, self._seed, target)
-        with fitting(engine, fit, self._options, self._entries | stateful, hooks) as loop:
+        fit = Fit(self._folder, prepared.trainables(), train, loading, self._seed, target)
+        entries = self._entries | stateful
+        with fitting(prepared, fit, self._options, entries, self._rebinding, hooks) as loop:
             self._loop, self._options = loop, replace(self._options, fresh=False)
             self._live = loop
-            loop.session.watch(self._rebinding)
             try:
                 loop.run()
             finally:
@@ -281,7 +262,7 @@ class Trainer:
         with self._weights(which):
             for prefix, each in inference.named_sets(data).items():
                 scores = inference.evaluate(
-                    self._engine, objective, each, loading, info, alive, most_batches
+                    self._prepared, objective, each, loading, info, alive, most_batches
                 )
                 results |= {prefix + key: value for key, value in scores.items()}
         return results
@@ -302,11 +283,11 @@ class Trainer:
         function = with_info(predict_fn or inference.call_model, "predict_fn")
         with self._weights(which):
             loading = self._loading(collate_fn, workers)
-            return inference.predict(self._engine, function, data, loading, self._info())
+            return inference.predict(self._prepared, function, data, loading, self._info())
 
     @cached_property
-    def _engine(self) -> Engine:
-        return Engine(
+    def _prepared(self) -> Prepared:
+        return Prepared(
             self._model, self._strategy, self._phases, self._settings, self._seed, self._init_from
         )
 
@@ -324,7 +305,7 @@ class Trainer:
             micro_batch_size=None if by_process else settings.micro_batch_size,
             collate_fn=collate_fn or self._collate_fn,
             workers=workers,
-            pin_memory=self._engine.device.type == "cuda",
+            pin_memory=self._prepared.device.type == "cuda",
         )
 
     def _hooks(self, name: str) -> list[Callable[[dict[str, Any]], None]]:
@@ -332,14 +313,14 @@ class Trainer:
 
     @contextmanager
     def _weights(self, which: str | int | None) -> Iterator[None]:
-        engine = self._engine
+        prepared = self._prepared
         if which is None:
             average = self._live and self._live.average  # after a fit, the model holds it
             with average.in_model() if average else nullcontext():
                 yield
             return
-        state = State(engine.strategy.entries({"model": self._model}))
-        with borrowed(state, self._folder, which, engine.topology.world):
+        state = State(prepared.strategy.engine.entries({"model": self._model}))
+        with borrowed(state, self._folder, which, prepared.topology.world):
             yield
 
 

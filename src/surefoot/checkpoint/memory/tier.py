@@ -23,7 +23,7 @@ from surefoot.folder.logs import MetricsLog
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import CheckpointRecord
 from surefoot.group import Group
-from surefoot.state.checksums import checksums
+from surefoot.state.digest import diff, digest
 from surefoot.state.tensors import DTYPE_NAMES, DTYPES, Stored
 from surefoot.state.tree import decode
 from surefoot.supervision import Supervisor
@@ -207,18 +207,18 @@ class MemoryTier:
         """
         group = self._group
         own = [part for part in snapshot.parts if any(map(is_own, part.names))]
-        unproven = [
-            p.data for p in snapshot.parts if p.names[0].partition("/")[0] in self._unproven
-        ]
+        unproven = {
+            p.key: p.data for p in snapshot.parts if p.names[0].partition("/")[0] in self._unproven
+        }
         if self._supervisor.nodes == 1:
             return snapshot, [snapshot.trees], group.size == 1 or not unproven
         layouts = {name: layout for name, layout in snapshot.layouts.items() if is_own(name)}
         mine = Snapshot(snapshot.trees, list(map(_portable, own)), layouts)
-        collected = group.collect((mine, checksums(unproven))) or [(mine, [])]
+        collected = group.collect((mine, digest(unproven))) or [(mine, {})]
         for theirs, _ in collected[1:]:
             snapshot.parts += theirs.parts
             snapshot.layouts |= theirs.layouts
-        alike = all(digests == collected[0][1] for _, digests in collected)
+        alike = not any(diff(collected[0][1], theirs) for _, theirs in collected)
         return snapshot, [theirs.trees for theirs, _ in collected], alike
 
     def _has_room(self, size: int) -> bool:

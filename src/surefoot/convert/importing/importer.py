@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,12 @@ from surefoot.convert.importing import binding, layouts
 from surefoot.convert.importing.contents import Old, is_optimizer, whole_number
 from surefoot.convert.importing.pickles import Foreign
 from surefoot.convert.importing.reading import read_checkpoint
-from surefoot.convert.weights import is_run
 from surefoot.data import PLAN_VERSION
 from surefoot.errors import SurefootError
 from surefoot.folder.branch import new_run
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.records import CheckpointRecord, Origin, Place, RunInfo
+from surefoot.folder.stages import holds_run
 from surefoot.group import Group
 from surefoot.state.state import State
 from surefoot.state.tensors import is_finite
@@ -64,7 +63,7 @@ def import_checkpoint(
     """
     if step is not None and (type(step) is not int or whole_number(step) is None):
         raise SurefootError(f"step is a count of finished steps, not {step!r}.")
-    if is_run(Path(source).expanduser()):
+    if "://" not in os.fspath(source) and holds_run(source):
         raise SurefootError(f"{source} is a surefoot run already. Use `surefoot branch`.")
     old = read_checkpoint(source)
     if step is None:

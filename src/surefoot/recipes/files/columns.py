@@ -29,7 +29,6 @@ class Column:
     setting: the setting that gives `override`, for messages; by default `<role>_column`.
     incidental: an optional column that the user may not know to be read, such as the split. It is
         looked for last, and has no say in which row is the header or which column is which.
-    keep_na: among numeric labels, `NA` and the like are classes, and not missing values.
     """
 
     role: str
@@ -40,7 +39,6 @@ class Column:
     setting: str | None = None
     _: KW_ONLY
     incidental: bool = False
-    keep_na: bool = False
 
     @cached_property
     def known_as(self) -> tuple[str, ...]:

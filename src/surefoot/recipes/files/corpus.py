@@ -41,7 +41,7 @@ def read_corpus(
     *,
     column: Column = TEXT,
     skip_bad_rows: bool = False,
-    split_column: str | int | None = None,
+    split_column: str | int | None = "auto",
 ) -> Corpus:
     """Read a file, a folder with train, valid and test, or all the text files under a folder.
 

@@ -54,7 +54,7 @@ def read_splits(
     skip_bad_rows: bool = False,
     valid_share: float = 0.1,
     test_share: float = 0.1,
-    split_column: str | int | None = None,
+    split_column: str | int | None = "auto",
 ) -> Splits:
     """Read one file, or a folder with train, valid and test files.
 
@@ -91,7 +91,7 @@ def read_marked(
 
 
 def _labels(columns: Sequence[Column]) -> list[Column]:
-    return [column for column in columns if column.kind == "label" and not column.keep_na]
+    return [column for column in columns if column.kind == "label"]
 
 
 def _read_file(path: Path, columns: Sequence[Column]) -> list[Row]:

@@ -18,8 +18,8 @@ from surefoot.recipes.lm.data import IGNORED
 from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.lm.tokens import Bytes, Pieces, Tokenizer
 from surefoot.recipes.lm.transformer import Decoder, Encoder
-from surefoot.recipes.pretrained import Pretrained, load_trained, without_code
-from surefoot.recipes.run_tokenizer import stored_tokenizer
+from surefoot.recipes.pretrained import Pretrained, load_trained, stored_tokenizer
+from surefoot.toolkit import without_code
 
 
 def build_tokenizer(settings: Settings, *others: Path | str) -> Tokenizer:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from surefoot.recipes.settings import NO_LORA, CommonSettings, Lora, Named, ScratchOrPretrained
+from surefoot.recipes.settings import CommonSettings, Lora, Named, ScratchOrPretrained
 
 
 class Settings(ScratchOrPretrained):
@@ -13,12 +13,6 @@ class Settings(ScratchOrPretrained):
     FROM_SCRATCH = ("width", "layers", "heads", "embedding_width", "dropout")
 
     MAY_CHANGE: ClassVar[frozenset[str]] = CommonSettings.MAY_CHANGE | {"prompt", "sample_tokens"}
-    ADDED: ClassVar[dict[str, Any]] = ScratchOrPretrained.ADDED | {
-        "tokenizer": None,
-        "architecture": None,
-        "mix": None,
-        "lora": NO_LORA,
-    }
 
     objective: Literal["causal", "masked"] = "causal"
     """Predict the next token, or hidden ones."""

@@ -84,7 +84,7 @@ def _trainer(
     elif settings.sharded and settings.model and not job.stored:
         first_weights = weights_folder(settings.model)
 
-    # Runs of release 0.2 have no such key, and had bytes or their model's own tokenizer.
+    # Bytes, and a model's own tokenizer, follow from settings that are compared already.
     chosen = tokenizer.pretrained is not None and (settings.tokenizer or not settings.model)
     known = {"tokenizer_hash": tokenizer.hash}
     options = job.trainer_options(

@@ -1,6 +1,6 @@
 """Settings of the molecule recipe."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -9,12 +9,6 @@ from surefoot.recipes.settings import CommonSettings, Named
 
 class Settings(CommonSettings):
     """An encoder-decoder on SMILES strings, or its encoder fine-tuned on a property."""
-
-    ADDED: ClassVar[dict[str, Any]] = CommonSettings.ADDED | {
-        "latent": None,
-        "label_column": None,
-        "task": "auto",
-    }
 
     smiles_column: str | int | None = None
     """The column of SMILES, by name or by position from 1."""

@@ -31,7 +31,7 @@ def train(job: Job[Settings]) -> Outcome:
     parent = source.extra("molecule") if source else {}
     if parent:
         # An encoder that is fine-tuned, or was, has no decoder to agree with.
-        theirs = Settings.ADDED | parent["settings"]
+        theirs = parent["settings"]
         labelled = job.settings.label_column is not None or "task" in parent
         job = inherit(job, theirs, _ENCODER if labelled else _ENCODER + _DECODER)
     elif source and "encoder.embedding.weight" in source.weights:

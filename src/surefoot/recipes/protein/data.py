@@ -61,9 +61,7 @@ def read(path: Path, settings: Settings, vocabulary: Vocabulary) -> tuple[files.
     inputs = input_columns(vocabulary, settings.sequence_column, settings.structure_column)
 
     def splits(kind: Literal["label", "number"]) -> files.Splits:
-        label = files.Column(
-            "label", _LABEL, kind, override=settings.label_column, keep_na=settings.keep_na
-        )
+        label = files.Column("label", _LABEL, kind, override=settings.label_column)
         return files.read_splits(
             path,
             [*inputs, label],

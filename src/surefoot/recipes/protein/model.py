@@ -8,10 +8,11 @@ from torch import nn
 
 from surefoot.errors import SurefootError, need
 from surefoot.recipes import lora
-from surefoot.recipes.pretrained import Pretrained, pool, without_code
+from surefoot.recipes.pretrained import Pretrained, pool
 from surefoot.recipes.protein.settings import SCRATCH, Settings
 from surefoot.recipes.protein.tokens import ESM_TOKENS, SAPROT_TOKENS, Vocabulary
 from surefoot.recipes.settings import Lora
+from surefoot.toolkit import without_code
 
 # The start and end tokens, and the two rows of the position table that ESM never uses.
 SPARE_POSITIONS = 4

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from surefoot.recipes.settings import NO_LORA, CommonSettings, Lora, Named, Section
+from surefoot.recipes.settings import CommonSettings, Lora, Named, Section
 
 SCRATCH = "scratch"
 METRICS = {
@@ -40,12 +40,6 @@ class Settings(CommonSettings):
     """Fine-tune a protein language model, or train a small one from scratch."""
 
     MAY_CHANGE: ClassVar[frozenset[str]] = CommonSettings.MAY_CHANGE | {"best_file", "info"}
-    ADDED: ClassVar[dict[str, Any]] = {
-        # This recipe has always had init_from.
-        **{name: old for name, old in CommonSettings.ADDED.items() if name != "init_from"},
-        "keep_na": True,
-        "lora": NO_LORA,
-    }
 
     model: str = "facebook/esm2_t6_8M_UR50D"
     """An ESM-2 or SaProt model, by name or folder; or scratch (then epochs=10 lr=0.001)."""
@@ -68,8 +62,6 @@ class Settings(CommonSettings):
     """The column of sequences, by name or position from 1."""
     label_column: str | int | None = None
     """The column of labels, or their key in FASTA headers."""
-    keep_na: bool = False
-    """Among numeric labels, read NA and the like as classes, and not as bad rows."""
     structure_column: str | int | None = None
     """The column of Foldseek letters, for a structure-aware model."""
     scratch: Scratch = Scratch()

@@ -137,7 +137,7 @@ def _checker(settings: Settings) -> files.Check:
             # A segment's recording is named in another file, which is the one to mend.
             return f"{row['by']}: {error}" if "by" in row.values else str(error)
         try:
-            offset = _span(row, clip) if settings.offsets else None
+            offset = _span(row, clip)
         except ValueError as error:
             return str(error)
         if span := row.values.get("span") or offset:

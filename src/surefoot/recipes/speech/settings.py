@@ -1,6 +1,6 @@
 """Settings of the speech recipe."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -24,14 +24,11 @@ class Settings(ScratchOrPretrained):
     """Speech recognition with CTC."""
 
     FROM_SCRATCH = ("width", "layers", "heads", "dropout", "mel_bins", "sample_rate", "augment")
-    ADDED: ClassVar[dict[str, Any]] = ScratchOrPretrained.ADDED | {"offsets": False}
 
     source_column: str | int | None = None
     """The column of audio paths, by name or by position from 1."""
     target_column: str | int | None = None
     """The column of transcripts, by name or by position from 1."""
-    offsets: bool = True
-    """Cut each recording to the list's offset and duration, as in NeMo's manifests."""
     model: str | None = None
     """A wav2vec2 model's name or folder, to fine-tune. Without one, a Conformer from scratch."""
     width: PositiveInt = 96

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surefoot.errors import SurefootError, need
-from surefoot.recipes.pretrained import Pretrained, without_code
+from surefoot.recipes.pretrained import Pretrained
 from surefoot.recipes.speech.text import Alphabet
+from surefoot.toolkit import without_code
 
 logger = logging.getLogger("surefoot")
 

@@ -39,9 +39,7 @@ class Data:
 
 
 def read(path: Path, settings: Settings) -> Data:
-    label = files.Column(
-        "label", _LABEL, kind="label", override=settings.label_column, keep_na=settings.keep_na
-    )
+    label = files.Column("label", _LABEL, kind="label", override=settings.label_column)
     splits = files.read_splits(
         path,
         [text_column(settings.text_column), label],

@@ -10,12 +10,13 @@ import surefoot
 from surefoot.errors import SurefootError, nearest
 from surefoot.recipes import files
 from surefoot.recipes.job import trained
-from surefoot.recipes.pretrained import infer, known_by, load_trained, without_code
+from surefoot.recipes.pretrained import infer, known_by, load_trained
 from surefoot.recipes.settings import Section
 from surefoot.recipes.weak_to_strong.data import text_column
 from surefoot.recipes.weak_to_strong.model import Backbone, Classifier, Probe
 from surefoot.recipes.weak_to_strong.results import example
 from surefoot.recipes.weak_to_strong.settings import Model, Settings
+from surefoot.toolkit import without_code
 
 
 class Options(Section):

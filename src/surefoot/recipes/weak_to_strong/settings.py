@@ -49,7 +49,6 @@ class Settings(CommonSettings):
     """Train a weak model, a strong one on its labels, and the strong one on true labels."""
 
     MAY_CHANGE: ClassVar[frozenset[str]] = CommonSettings.MAY_CHANGE | {"transfer_epochs"}
-    ADDED: ClassVar[dict[str, Any]] = CommonSettings.ADDED | {"keep_na": True}
 
     weak: Model = Model(model="google/bert_uncased_L-2_H-128_A-2")
     strong: Model = Model(model="intfloat/e5-small-v2")
@@ -72,8 +71,6 @@ class Settings(CommonSettings):
     """The column of texts, by name or position from 1."""
     label_column: str | int | None = None
     """The column of true labels."""
-    keep_na: bool = False
-    """Among numeric labels, read NA and the like as classes, and not as bad rows."""
 
     epochs: PositiveInt | None = 2
     lr: PositiveFloat | None = None  # type: ignore[assignment]

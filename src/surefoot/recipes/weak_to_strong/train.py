@@ -183,14 +183,19 @@ class Learner:
                 for part, tokens in self.tokens.items()
             }
 
-        rows = [common.seed, common.weak_share, common.text_column, common.label_column]
-        rows += [value for key, value in common.config().items() if key in common.ADDED]
+        rows = [
+            common.seed,
+            common.weak_share,
+            common.text_column,
+            common.label_column,
+            common.split_column,
+        ]
         model = [self.backbone.source.name, own.load, own.pooling, common.precision]
         return self.cached(f"{self.role}.features", [rows, model, common.max_length], compute)
 
     def cached(self, name: str, key: list[Any], compute: Callable[[], Arrays]) -> Arrays:
         text = json.dumps([self.data.digest, key], sort_keys=True)
-        content = self.job.cached(name, text, lambda: safetensors.numpy.save(compute()))
+        content = self.job.place.cached(name, text, lambda: safetensors.numpy.save(compute()))
         return safetensors.numpy.load(content)
 
 

@@ -10,16 +10,14 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.data import Batch, MicroBatch
-from surefoot.errors import SurefootError
+from surefoot.engines.deepspeed.engine import ZeRO
+from surefoot.engines.deepspeed.hosting import import_deepspeed
+from surefoot.engines.deepspeed.zero import Zero
 from surefoot.group import Topology, join
-from surefoot.state.state import State
-from surefoot.strategies.base import Strategy, adding_nothing_if, total_norm
+from surefoot.strategies.base import Strategy, adding_nothing_if
 from surefoot.strategies.deepspeed import limits
 from surefoot.strategies.deepspeed.config import for_engine, read_config, with_precision
-from surefoot.strategies.deepspeed.entries import Moments, Weights
-from surefoot.strategies.deepspeed.hosting import import_deepspeed
 from surefoot.strategies.deepspeed.lockstep import Calls, Uses
-from surefoot.strategies.deepspeed.zero import Zero
 from surefoot.strategies.replicas import SavedBuffers, replicate
 from surefoot.strategies.values import (
     Context,
@@ -37,6 +35,7 @@ class DeepSpeed(Strategy):
     """`config` is DeepSpeed's own, as a dict or a JSON file. `stage` may be given in either."""
 
     name = "deepspeed"
+    engine: ZeRO
 
     def __init__(
         self,
@@ -44,15 +43,13 @@ class DeepSpeed(Strategy):
         config: Mapping[str, Any] | str | os.PathLike[str] | None = None,
     ) -> None:
         self._config = read_config(config, stage)
-        self._zero: Zero | None = None
         self._calls: Calls | None = None
         self._undo = ExitStack()
 
     # Starting and leaving
 
-    def join(self) -> Topology:
-        self.topology = Topology.sharded(join())
-        return self.topology
+    def join(self) -> ZeRO:
+        return ZeRO(Topology.sharded(join()))
 
     def materialise(self, module: nn.Module, job: Job) -> Callable[..., Any]:
         super().materialise(module, job)
@@ -71,40 +68,21 @@ class DeepSpeed(Strategy):
         self._pending = False
         # Made first, so that its hooks run before DeepSpeed's.
         self._uses = Uses(model, trainable.parameters, self.group, self._undo)
-        zero = self._zero = Zero(self._root, trainable.optimizer, self.group, self._job.device)
+        zero = self.engine.zero = Zero(
+            self._root, trainable.optimizer, self.group, self._job.device
+        )
         zero.start(deepspeed, config)
         if zero.stage == 3 and self.group.size > 1:
             self._calls = Calls(model, self.group, self._undo)
         conditions = {"deepspeed": {"version": deepspeed.__version__, **self._config}}
         return replace(super().start(fit), conditions=conditions)
 
-    def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
-        model = entries["model"]
-        if "optimizer" not in entries:  # an evaluation borrows other weights
-            plain = self._zero is None or self._zero.shared
-            return entries if plain else {"model": Weights(model, self._running)}
-        others = State({k: v for k, v in entries.items() if k != "model"}).parameter_names()
-        for name in filter(None, map(others.get, model.parameters())):
-            raise SurefootError(
-                f"{name} in state= is a parameter of the model, which DeepSpeed partitions. "
-                "It is saved with the model, so take it out of state=."
-            )
-        return {
-            **entries,
-            "model": Weights(model, self._running),
-            "optimizer": Moments(entries["optimizer"], model, self._running),
-        }
-
-    def _running(self) -> Zero:
-        assert self._zero is not None
-        return self._zero
-
     def resume(self, context: Context) -> int:
-        self._running().refresh()
+        self.engine.running().refresh()
         return 0
 
     def close(self, ending: Ending) -> None:
-        zero, self._zero, self._calls = self._zero, None, None
+        zero, self.engine.zero, self._calls = self.engine.zero, None, None
         with self._undo:
             if zero is not None:
                 zero.stop(together=ending != "failed")
@@ -112,9 +90,9 @@ class DeepSpeed(Strategy):
     # Passes
 
     def _call(self, function: Callable[..., Any], info: Any, data: Any) -> Any:
-        if self._zero is None:
+        if self.engine.zero is None:
             return self._root(function, info, data)
-        self._zero.refresh()
+        self.engine.zero.refresh()
         kind, box = self._job.device.type, []
         cast = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
 
@@ -127,11 +105,11 @@ class DeepSpeed(Strategy):
         # tensors that it is returned, and stage 3 replaces them, but it cannot look into a Loss.
         in_step = self._calls.forward() if self._calls else nullcontext()
         with torch.autocast(kind, enabled=False), in_step:
-            tensors = self._zero.engine(inside, info, data)
+            tensors = self.engine.zero.engine(inside, info, data)
         return _with_tensors(box.pop(), tensors)
 
     def micro_batches(self, trainable: Trainable, batch: Batch) -> Iterator[MicroBatch]:
-        zero = self._running()
+        zero = self.engine.running()
         zero.check_untouched()
         self._uses.reset()
         for part in batch.micro_batches:
@@ -145,33 +123,29 @@ class DeepSpeed(Strategy):
         self._awaits_backward = False
         self._uses.require(loss)
         with adding_nothing_if(scale == 0, loss), self._uses.backward():
-            self._running().backward(loss if scale == 1 else loss * scale)
+            self.engine.running().backward(loss if scale == 1 else loss * scale)
 
     # The update
 
     def norm(self, trainable: Trainable, norm_type: float) -> Tensor:
-        zero = self._running()
+        zero = self.engine.running()
         # Otherwise stage 1 adds gradients up after the last pass, in an order of its own.
         ordered = zero.stage > 1 or zero.engine.zero_overlap_comm()
         self._uses.compare(self.group.exchange(self._uses.summary()), ordered=ordered)
         self._buffers.level(self.group, self._job.device)
-        parts = [
-            torch.linalg.vector_norm(gradient, norm_type, dtype=torch.float32)
-            for gradient in zero.gradients()
-        ]
-        norms = torch.tensor(self.group.exchange(float(total_norm(parts, norm_type))))
-        return torch.linalg.vector_norm(norms, norm_type) * self.group.size  # it takes the mean
+        # The engine takes the mean over the processes.
+        return self.engine.norm(trainable.gradients(), norm_type) * self.group.size
 
     def update(self, trainable: Trainable, gradient: Gradient) -> Update:
         self._pending = False
-        self._running().step(gradient.scale * gradient.clipping * self.group.size)
+        self.engine.running().step(gradient.scale * gradient.clipping * self.group.size)
         trainable.advance()
         return Update()
 
     def discard(self, trainable: Trainable, *, rollback: bool = False) -> Update:
         if self._pending:
             self._pending = False
-            self._running().drop_gradients()
+            self.engine.running().drop_gradients()
         return Update() if rollback else super().discard(trainable)
 
 

@@ -42,7 +42,7 @@ def outliers(said: Mapping[Any, Any]) -> dict[Any, tuple[str, float]]:
 
 
 def _has_size(told: Any) -> bool:
-    """A peer of release 0.2.0 says none."""
+    """A stranger may say anything."""
     match told:
         case {"gradient": [str(name), float(norm), float(usual), int(samples)]}:
             return name.isalnum() and samples > 0 and norm >= 0 and usual >= 0

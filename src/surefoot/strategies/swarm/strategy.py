@@ -143,8 +143,6 @@ class Swarm(Strategy):
         return target, data
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
-        if entries.keys() == {"model"}:  # weights are being borrowed for an evaluation
-            return entries
         # A callback's state and the user's are each peer's own.
         shared = {"model", "optimizer", "scheduler"}
         shared |= {f"{kind}.{trainable.name}" for kind in shared for trainable in self._trainables}

@@ -13,10 +13,10 @@ from surefoot.errors import SurefootError
 
 log = logging.getLogger("surefoot")
 
-PROTOCOL = 1
+PROTOCOL = 2
 # Weights come from the swarm whatever the seed, and each peer may have its own data.
 _OWN = ("seed", "data", "state", "init_from")
-_OWN_CONFIG = (*_OWN, "split_column", "keep_na", "offsets")
+_OWN_CONFIG = (*_OWN, "split_column")
 
 
 def terms_of(

@@ -1,0 +1,65 @@
+"""Measuring the gradient inside the framework's optimizer step, and dropping a bad one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from surefoot import _torch
+from surefoot.engines import Engine
+from surefoot.run.guard import BufferBackup
+
+
+class UpdateWatch:
+    """Takes bad gradients away. An optimizer leaves a parameter with no gradient as it is."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], engine: Engine) -> None:
+        self.updated = self.dropped = False  # in this step
+        self._engine = engine
+        self.unguarded = [each for each in optimizers if not _torch.takes_hooks(each)]
+        self._buffers = BufferBackup(model)
+        self._hooks = [
+            each.register_step_pre_hook(self._before_update)
+            for each in optimizers
+            if each not in self.unguarded
+        ]
+
+    def begin_step(self) -> None:
+        self.updated = self.dropped = False
+        self._buffers.take()
+
+    def undo_forward_passes(self) -> None:
+        self._buffers.put_back()
+
+    def _before_update(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        if hasattr(optimizer, "found_inf"):  # a fused kernel under a GradScaler skips by itself
+            return None
+        closure: Callable[[], Any] | None = kwargs.get("closure") or next(iter(args[1:]), None)
+        if closure is None:
+            self._check(optimizer)
+            return None
+
+        def checked() -> Any:  # Lightning computes the gradients inside the optimizer's step
+            loss = closure()
+            self._check(optimizer)
+            return loss
+
+        return args[:1], {**kwargs, "closure": checked}
+
+    def _check(self, optimizer: Optimizer) -> None:
+        held = [p for group in optimizer.param_groups for p in group["params"]]
+        grads = [p.grad for p in held if p.grad is not None]
+        # This waits for a GPU, as the answer decides what is launched next.
+        if self._engine.norm(grads, 2.0).isfinite():
+            self.updated = True
+            return
+        self.dropped = True
+        for parameter in held:
+            parameter.grad = None
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()

@@ -1,0 +1,170 @@
+"""When to save to the folder, when to copy to the supervisor's memory, and when to stop."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from surefoot.checkpoint.manager import CheckpointManager
+from surefoot.folder.folder import RunFolder
+from surefoot.run.control import Requests
+from surefoot.run.options import Options
+from surefoot.supervision import supervisor
+
+# Until a run has failed, expect one failure in this time.
+_PRIOR_SECONDS = 3600.0
+_SHARE = 0.015
+"""Of the time, for copying. Agreeing on each copy takes some more, and 2% is the limit."""
+
+Hold = Callable[[bool], bool]
+"""Whether a save that is merely due should wait a step, given whether the job is stopping."""
+
+
+@dataclass(frozen=True)
+class StepEnd:
+    finish: bool = False
+    """Save, and end the run. The other fields are then unset."""
+    urgent: bool = False
+    """Save this very step."""
+    due: bool = False
+    """Save, though it may wait for a better moment."""
+    exit_status: int = 0
+    """If not 0: save, and exit with it."""
+    postponed: bool = False
+    """A save was due, and waits for the next step. So does any exit."""
+
+    @property
+    def saves(self) -> bool:
+        return self.finish or self.urgent or self.due or bool(self.exit_status)
+
+
+def decide(requests: Requests, *, at_target: bool, kept: bool, scheduled: bool) -> StepEnd:
+    """`kept`: this step is to be kept for good. `scheduled`: `save_every` names it."""
+    if requests.stop or at_target:
+        return StepEnd(finish=True)
+    return StepEnd(
+        urgent=requests.save_now or requests.keep or kept,
+        due=requests.save_due or scheduled,
+        exit_status=requests.exit_status,
+    )
+
+
+class SavePolicy:
+    """Clocks differ between processes. So each says what its clock asks for, in `wishes`, and
+    `at_step_end` decides from what all have agreed on."""
+
+    def __init__(
+        self, options: Options, folder: RunFolder, checkpoints: CheckpointManager, *, writes: bool
+    ) -> None:
+        self.trained_seconds = 0.0
+        self._cadence, self._keep_every = options.save_every, options.keep_every
+        self._checkpoints, self._writes = checkpoints, writes
+        self._supervisor, self._name = supervisor(), folder.store.root
+        self._copies = CopySchedule()
+        self._failures = self._owed = 0
+        self._saved_at = time.monotonic()
+        self._due_step = self._permanent_step = math.inf
+        self._told: int | None = None
+
+    def carry_on(self, trained_seconds: float, failures: int) -> None:
+        """Take over the history of the earlier starts, which sets an "auto" interval."""
+        self.trained_seconds, self._failures = trained_seconds, failures
+
+    def begin(self, step: int) -> None:
+        """A job that is killed often must save too, so its timer runs on across restarts."""
+        self.count_from(step)
+        if self._supervisor:
+            self._saved_at = self._supervisor.saved_at.get(self._name) or self._saved_at
+
+    def count_from(self, step: int) -> None:
+        """The checkpoint of this step was just saved or loaded."""
+        now = time.monotonic()
+        self.trained_seconds += now - self._saved_at
+        self._saved_at = now
+        self._due_step = _next_multiple(step, self._cadence.steps)
+        self._permanent_step = _next_multiple(step, self._keep_every)
+
+    def wishes(self) -> dict[str, bool]:
+        """Fields of `Requests`. Ask at every step."""
+        wishes = {}
+        if self._checkpoints.save_failed:
+            wishes["save_failed"] = True
+        if self._time_has_come():
+            wishes["save_due"] = True
+        if self._supervisor and self._copy_is_due():
+            wishes["copy_due"] = True
+        return wishes
+
+    def at_step_end(
+        self, step: int, requests: Requests, hold: Hold | None, *, at_target: bool, ends_epoch: bool
+    ) -> StepEnd:
+        end = decide(
+            requests,
+            at_target=at_target,
+            kept=step in self._checkpoints.kept or step >= self._permanent_step,
+            scheduled=step >= self._due_step or (ends_epoch and self._cadence.epoch),
+        )
+        if end.urgent:
+            self._owed = step
+        elif end.saves and not end.finish and hold is not None and hold(bool(end.exit_status)):
+            return replace(end, due=False, exit_status=0, postponed=True)
+        return end
+
+    @contextmanager
+    def copying(self, step: int) -> Iterator[None]:
+        assert self._supervisor is not None
+        began = time.monotonic()
+        yield
+        self._supervisor.reached(self._name, step, durable=False)
+        self._copies.copied(began, time.monotonic())
+
+    def _time_has_come(self) -> bool:
+        interval = self._cadence.seconds or math.inf
+        # While a save is under way, its time is infinite. With none measured yet, take one soon.
+        if self._cadence.auto and (seconds := self._checkpoints.save_seconds) != math.inf:
+            interval = young_daly(seconds or 0.01, self.trained_seconds, self._failures)
+        return time.monotonic() >= self._saved_at + interval
+
+    def _copy_is_due(self) -> bool:
+        """It also tells the supervisor of a new checkpoint in the folder."""
+        assert self._supervisor is not None
+        checkpoints = self._checkpoints
+        if (committed := checkpoints.committed_step) != self._told:
+            self._supervisor.reached(self._name, committed, durable=self._told is not None)
+            self._told = committed
+        # A later copy would let a restart pass over a checkpoint that must exist: the best, a
+        # permanent one, or one that was asked for.
+        waits = committed < min(self._owed, checkpoints.saved_step)
+        may_copy = self._writes and checkpoints.copies and not waits
+        return may_copy and self._copies.is_due(time.monotonic())
+
+
+class CopySchedule:
+    def __init__(self) -> None:
+        self._seconds: deque[float] = deque(maxlen=3)
+        self._ended = -math.inf
+
+    def is_due(self, now: float) -> bool:
+        # The least of a few: the first copy into each slot is slow, and so is any that the
+        # system interrupts. Neither says what the next will cost.
+        if len(self._seconds) < 3:
+            return True
+        return now >= self._ended + min(self._seconds) * (1 / _SHARE - 1)
+
+    def copied(self, began: float, ended: float) -> None:
+        self._seconds.append(ended - began)
+        self._ended = ended
+
+
+def young_daly(save_seconds: float, trained_seconds: float, failures: int) -> float:
+    """The interval that wastes least time on saves and on lost work together."""
+    # A failure replaces the guess outright: a run that is killed every minute cannot wait to be
+    # sure. One early mishap costs little, as the estimate then grows with the time trained.
+    between_failures = trained_seconds / failures if failures else _PRIOR_SECONDS + trained_seconds
+    return max(math.sqrt(2 * save_seconds * between_failures), 2 * save_seconds)
+
+
+def _next_multiple(step: int, every: int | None) -> float:
+    return math.inf if every is None else (step // every + 1) * every

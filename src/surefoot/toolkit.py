@@ -1,0 +1,154 @@
+"""The public helpers for a program, such as a recipe, that wraps one or more runs in a command.
+
+Importing this module does not import torch.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from surefoot.arguments import seconds
+from surefoot.convert import tokenizer
+from surefoot.convert.configs import without_code
+from surefoot.errors import Damage, SurefootError
+from surefoot.folder.folder import RunFolder, reached, stored_info
+from surefoot.folder.records import RunInfo
+from surefoot.folder.stages import holds_run, read_stages, stage_location, started, write_stages
+from surefoot.storage import layout, ownership
+from surefoot.storage.store import explained
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from surefoot.group import Group
+
+__all__ = ["JobFolder", "holds_run", "read_weights", "seconds", "without_code"]
+
+_SEAL_BYTES = 32
+
+
+def read_weights(source: str | os.PathLike[str]) -> dict[str, "Tensor"]:
+    """The last weights of a run folder, or those of any checkpoint that can be imported."""
+    from surefoot.convert.weights import open_weights
+
+    with open_weights(source) as weights:
+        return {key: value.read() for key, value in weights.items()}
+
+
+class JobFolder:
+    """The folder of a job: one run, or several stages, and any files of the job's own."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+
+    def stage(self, name: str) -> str:
+        """The run folder of one stage."""
+        return stage_location(self.location, name)
+
+    def extra(self) -> dict[str, Any]:
+        """The `extra` of the last start, if the job has anything to lose."""
+        folder = RunFolder(self.location)
+        with contextlib.suppress(Damage):  # The job writes this file anew.
+            if staged := read_stages(self.location):
+                stages = (RunFolder(self.stage(name)) for name in staged["stages"])
+                return staged["extra"] if any(map(_has_trained, stages)) else {}
+        info = _info(folder)
+        return (info.extra or {}) if info.origin or _has_trained(folder) else {}
+
+    def imported_from(self) -> str | None:
+        """The checkpoint that the run was imported from, if it was."""
+        origin = _info(RunFolder(self.location)).origin
+        return origin.source if origin and origin.imported else None
+
+    def declare_stages(
+        self, names: Sequence[str], extra: Mapping[str, Any], *, fresh: bool
+    ) -> None:
+        """Make the folder one of several runs. Every process calls it, before the first stage."""
+
+        def declare() -> None:
+            if fresh:
+                _clear_stages(self.location)
+            write_stages(self.location, list(names), extra)
+
+        self._group.first(declare)
+
+    @contextlib.contextmanager
+    def kept_if_refused(self) -> Iterator[None]:
+        """A job lists its stages, with the new settings, before any stage can refuse them."""
+        before = None
+        with contextlib.suppress(Damage):
+            before = read_stages(self.location)
+        try:
+            yield
+        except SurefootError as error:
+            if before and error.exit_status == SurefootError.exit_status:
+                write_stages(self.location, before["stages"], before["extra"])
+            raise
+
+    def cached(self, name: str, key: str, compute: Callable[[], bytes]) -> bytes:
+        """The bytes kept in the folder under this name and key, or else `compute()`, now kept.
+
+        Every process calls it and all compute or none does, so `compute` may be collective.
+        """
+        store, file = RunFolder(self.location).store, f"cache/{name}"
+
+        def seal(content: bytes) -> bytes:
+            return xxhash.xxh3_128_digest(key.encode()) + xxhash.xxh3_128_digest(content)
+
+        def read() -> bytes | None:
+            with explained("read", store.path(file)), contextlib.suppress(FileNotFoundError):
+                stored = store.read(file)
+                content = stored[_SEAL_BYTES:]
+                if stored[:_SEAL_BYTES] == seal(content):
+                    return content
+            return None
+
+        if (found := self._group.first(read)) is not None:
+            return found
+        computed = compute()
+        self._group.first(lambda: self.write(file, seal(computed) + computed))
+        return computed
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Put a file into the folder, atomically."""
+        store = RunFolder(self.location).store
+        with explained("write", store.path(name)):
+            store.put(name, content.encode() if isinstance(content, str) else content)
+
+    def unpack_tokenizer(self, out: Path) -> bool:
+        """Write the run's tokenizer into a folder, if it has one."""
+        return tokenizer.unpack(RunFolder(self.location), out)
+
+    @cached_property
+    def _group(self) -> "Group":
+        from surefoot.group import join
+
+        return join()
+
+
+def _info(folder: RunFolder) -> RunInfo:
+    return (stored_info(folder) if started(folder) else None) or RunInfo()
+
+
+def _has_trained(folder: RunFolder) -> bool:
+    return started(folder) and reached(folder) > 0
+
+
+def _clear_stages(out: str) -> None:
+    """Move all old stages aside at once: one by one, a kill would leave the later ones in use."""
+    store = RunFolder(out).store
+    with explained("clear", out):
+        names = store.names()
+        if layout.STAGES not in names and not ownership.holds_run(store, names):
+            return
+        for location in [out, *(stage_location(out, name) for name in names if name[0] != ".")]:
+            folder = RunFolder(location)
+            if (folder.local_path is None or folder.local_path.is_dir()) and folder.is_live():
+                raise SurefootError(f"Another job is training in {location}. Stop it first.")
+        ownership.finish_moving(store)
+        ownership.start_over(store)
