@@ -4,6 +4,7 @@ import bz2
 import csv
 import gzip
 import json
+import lzma
 import os
 import shutil
 import signal
@@ -15,7 +16,8 @@ from support.corpora import documents, make_tokenizer, write_jsonl
 from surefoot import SurefootError, Tokens
 from surefoot.cli import tokenizing
 from surefoot.data import corpus
-from surefoot.recipes.lm import documents as reading
+from surefoot.recipes.files import Column, read_rows
+from surefoot.recipes.files import decode as reading
 
 transformers = pytest.importorskip("transformers")
 
@@ -75,8 +77,21 @@ def test_every_format_gives_the_documents_in_order(tokenize, tokenizer, tmp_path
     assert expected(copy, TEXTS) == expected(tokenizer, TEXTS)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("ending", "pack"), [("", bytes), (".xz", lzma.compress), (".bz2", bz2.compress)]
+)
+def test_it_reads_a_table_as_the_recipes_do(tokenize, tokenizer, tmp_path, ending, pack, encoding):
+    texts = ["Hyvää päivää, väki", 'a 5" disk', "café"]
+    table = 'id;text\n1;"Hyvää päivää, väki"\n2;a 5" disk\n3;café\n'
+    (file := tmp_path / f"a.csv{ending}").write_bytes(pack(table.encode(encoding)))
+    assert [row["text"] for row in read_rows(file, [Column("text")])] == texts
+    tokenize(file).ok()
+    assert stored(tmp_path / "out") == expected(tokenizer, texts)
+
+
 def test_a_long_text_is_one_document_or_one_a_line(tokenize, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_PIECE_CHARACTERS", 300)
+    monkeypatch.setattr(reading, "PIECE_CHARACTERS", 300)
     (book := tmp_path / "book.txt").write_text("\n".join(documents(99)) + "\n\n")
     tokenize(book).ok()
     text = transformers.AutoTokenizer.from_pretrained(tokenizer).decode(stored(tmp_path / "out"))
@@ -114,9 +129,9 @@ def test_kills_lose_only_the_last_moments(tokenize, tmp_path, monkeypatch):
     ("line", "cause"),
     [
         (b'{"text": "cut', "not valid JSON"),
-        (b'{"text": "\xff"}', "not valid UTF-8"),
+        (rb'{"text": "\udcff"}', "not valid UTF-8"),
         (b'{"text": null}', "its text is null"),
-        (b'{"other": "x"}', "it has no 'text'"),
+        (b'{"other": "x"}', "its text is null or missing"),
     ],
 )
 def test_a_bad_line_is_named_and_can_be_mended_or_skipped(
@@ -157,11 +172,14 @@ def test_files_that_hold_no_documents(tokenize, tmp_path):
     cases = {
         "empty.jsonl": (b"", "holds no text"),
         "cut.jsonl.gz": (gzip.compress(b'{"text": "a"}\n' * 9)[:-9], "Cannot read"),
-        "first.jsonl": (b'{"url": "a"}\n{"url": "b", "text": "c"}', "line 1: it has no 'text'"),
+        "first.jsonl": (
+            b'{"url": "a"}\n{"url": "b", "text": "c"}',
+            "line 1: its text is null or missing",
+        ),
         "binary.txt": (bytes(99), "zero bytes"),
-        "latin.txt": (b"a\nb\n\xe9\n", "line 3: not valid UTF-8"),
+        "mixed.txt": ("é\n".encode() * 99_999 + b"\xe9\n", "line 100000: not valid UTF-8"),
         "fake.parquet": (b"PAR1", "not a sound Parquet"),
-        "quote.csv": (b'id,text\n1,a\n2,"b\n3,c\n', "line 3: badly quoted"),
+        "quote.csv": (b'id,text\n1,a\n2,"b\nc\n', "line 4: its text is null or missing"),
     }
     for name, (content, message) in cases.items():
         (tmp_path / name).write_bytes(content)
@@ -169,7 +187,7 @@ def test_files_that_hold_no_documents(tokenize, tmp_path):
 
 
 def test_a_table_of_long_documents_keeps_its_layout(tokenize, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_HEAD_CHARACTERS", 100)  # which ends inside the second cell
+    monkeypatch.setattr(reading, "PIECE_CHARACTERS", 100)  # which ends inside the second cell
     texts = ["the fox", "a lazy dog\n" * 20, "end"]
     with (tmp_path / "a.csv").open("w", newline="") as file:
         csv.writer(file).writerows([("", "text"), *enumerate(texts)])  # as pandas writes it
@@ -178,7 +196,7 @@ def test_a_table_of_long_documents_keeps_its_layout(tokenize, tokenizer, tmp_pat
 
 
 def test_a_json_array_is_read_like_json_lines(tokenize, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_LONGEST_LINE", 20)
+    monkeypatch.setattr(reading, "LONGEST_LINE", 20)
     array = json.dumps([{"text": text} for text in (" the fox\n", None, "end")])
     (file := tmp_path / "a.json.bz2").write_bytes(bz2.compress(array.encode()))
     assert "pass --skip-bad-rows" in tokenize(file).refused()

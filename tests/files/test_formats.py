@@ -255,3 +255,16 @@ def test_a_chosen_column_that_is_absent_is_never_replaced(read):
     for content in ("text\nx\n", "text,other\nx,y\n"):
         with pytest.raises(SurefootError, match=r"'body'.*text_column"):
             read("a.csv", content, [Column("text", override="body")])
+
+
+def test_windows_1252_that_is_dense_in_accents_is_read(read):
+    texts = ["Hyvää päivää, tämä on tärkeää", "Äänenlaatu on kyllä surkea"] * 200
+    table = "text;label\r\n" + "".join(f"{text};1\r\n" for text in texts)
+    assert read("a.csv", table.encode("cp1252"), LABELLED) == [(text, "1") for text in texts]
+
+
+def test_one_stray_byte_leaves_the_other_rows_of_a_utf_8_file_as_they_are(read):
+    texts = ["it isn\u2019t cheap", "très bon", "очень хороший фильм"] * 20
+    table = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
+    found = read("a.tsv", table.encode() + "café\t0\n".encode("cp1252"), LABELLED)
+    assert found == [*((text, "1") for text in texts), ("café", "0")]

@@ -8,6 +8,7 @@ import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes.files.columns import listed
+from surefoot.recipes.files.decode import COMPRESSIONS
 from surefoot.recipes.files.rows import log
 
 FORMATS = {
@@ -27,13 +28,13 @@ SPLIT_WORDS = {
 }
 # Numbers that mark folds or versions, not shards. Joined, folds would train on every test row.
 _NUMBERS = re.compile(r"((?:fold|(?<![a-z])(?:cv|split|seed|rep|version|v))[-_ ]?\d+)|\d+", re.I)
-_UNREAD = {".xlsx", ".xls", ".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl", ".arrow"}
+_UNREAD = {".xlsx", ".xls", ".ods", ".zip", ".pkl", ".arrow"}
 _NOTES = re.compile(r"(readme|licen[cs]e|copying|notice|dataset_(info|infos|dict))(\..*)?")
 
 
 def suffix(path: Path) -> str:
-    """The extension in lower case, before any `.gz`."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The extension in lower case, before that of any compression."""
+    return Path(path.stem if path.suffix.lower() in COMPRESSIONS else path.name).suffix.lower()
 
 
 def entries(folder: Path, suffixes: Collection[str] = FORMATS) -> list[Path]:

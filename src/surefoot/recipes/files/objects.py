@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from surefoot.recipes.files.rows import Row
 _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,]*")
 _VALUE = "value"
+_HEAD_LINES = 20
 
 
 def json_rows(path: Path, text: str, columns: Sequence[Column], *, by_line: bool) -> list[Row]:
@@ -29,8 +31,14 @@ def json_rows(path: Path, text: str, columns: Sequence[Column], *, by_line: bool
         if not by_line and (sound <= len(rows) / 2 or text.lstrip().startswith("[")):
             place = f", line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
             raise SurefootError(f"{path}{place}: {_reason(error)}. Fix the file.") from None
-    _pick(path, [row for row in rows if not row.problem], columns)
-    return rows
+    return list(_picked(path, rows, rows, columns))
+
+
+def json_line_rows(path: Path, text: Iterable[str], columns: Sequence[Column]) -> Iterator[Row]:
+    """Rows from the lines of a JSON Lines file of any size. The first few show its fields."""
+    rows = _json_lines(path, text)
+    head = list(islice(rows, _HEAD_LINES))
+    return _picked(path, head, chain(head, rows), columns)
 
 
 def _reason(error: Exception) -> str:
@@ -39,7 +47,7 @@ def _reason(error: Exception) -> str:
     return "JSON that is nested too deeply, or holds too long a number"
 
 
-def _json_lines(path: Path, text: str) -> Iterator[Row]:
+def _json_lines(path: Path, text: str | Iterable[str]) -> Iterator[Row]:
     for line, content in lines(text):
         try:
             yield Row(path, line, {_VALUE: _DECODER.decode(content.removesuffix(","))})
@@ -107,9 +115,11 @@ def _unwrap(path: Path, document: dict[str, Any], columns: Sequence[Column]) -> 
     return [{name: cells.get(key) for name, cells in document.items()} for key in main]
 
 
-def _pick(path: Path, rows: list[Row], columns: Sequence[Column]) -> None:
-    """Replace each row's JSON value with the wanted fields."""
-    items = [row[_VALUE] for row in rows]
+def _picked(
+    path: Path, sample_rows: list[Row], rows: Iterable[Row], columns: Sequence[Column]
+) -> Iterator[Row]:
+    """The rows, each with the wanted fields in place of its JSON value."""
+    items = [row[_VALUE] for row in sample_rows if not row.problem]
     keys: dict[str, Any] = {}
     shape: type = str
     if objects := [item for item in items if isinstance(item, dict)]:
@@ -126,16 +136,20 @@ def _pick(path: Path, rows: list[Row], columns: Sequence[Column]) -> None:
         shape = list
         sample = [list(map(str, item)) for item in arrays[:200] if len(item) == len(arrays[0])]
         keys = match_content(path, sample, columns)
-    for row, item in zip(rows, items, strict=True):
-        row.values = {}
-        if not isinstance(item, shape):
-            row.problem = f"not a JSON {'array' if shape is list else 'object'} with the columns"
-        elif isinstance(item, dict):
-            row.values = {role: _field(item, key) for role, key in keys.items()}
-        elif isinstance(item, list):
-            row.values = {role: item[i] for role, i in keys.items() if i < len(item)}
+    for row in rows:
+        value, row.values = row.values.get(_VALUE), {}
+        if row.problem or not isinstance(value, shape):
+            row.problem = (
+                row.problem
+                or f"not a JSON {'array' if shape is list else 'object'} with the columns"
+            )
+        elif isinstance(value, dict):
+            row.values = {role: _field(value, key) for role, key in keys.items()}
+        elif isinstance(value, list):
+            row.values = {role: value[i] for role, i in keys.items() if i < len(value)}
         else:
-            row.values = {main_column(columns).role: item}
+            row.values = {main_column(columns).role: value}
+        yield row
 
 
 def _field(item: dict[str, Any], key: str) -> Any:

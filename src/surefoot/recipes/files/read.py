@@ -1,17 +1,18 @@
 """From `--data` to checked rows, whatever the format."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from surefoot.errors import SurefootError
 from surefoot.recipes.files import limits
 from surefoot.recipes.files.columns import Column
-from surefoot.recipes.files.decode import decode, read_bytes
+from surefoot.recipes.files.decode import DataFile, lines_of, raw_lines
 from surefoot.recipes.files.folders import FORMATS, data_files, splits_digest, suffix
 from surefoot.recipes.files.labels import is_regression, mark_missing
 from surefoot.recipes.files.marks import follow_marks, mark_columns
-from surefoot.recipes.files.objects import json_rows
+from surefoot.recipes.files.objects import json_line_rows, json_rows
 from surefoot.recipes.files.parquet import parquet_rows
 from surefoot.recipes.files.rows import Check, Row, check_rows
 from surefoot.recipes.files.sequences import fasta_rows, smi_rows
@@ -19,10 +20,13 @@ from surefoot.recipes.files.splits import Splits, make_splits, usable
 from surefoot.recipes.files.tables import find_layout, table_rows
 from surefoot.recipes.files.values import convert
 
-_STARTS = {
+STARTS = {
     "jsonl": re.compile(r'\s*(\[\s*)?\{\s*"'),
     "fasta": re.compile(r"\s*>[^\n]*\n\s*[A-Za-z#*-]+ *(\n|\Z)"),
 }
+_ONE_VALUE_START = re.compile(r"\s*(\[|\{[ \t]*\n)")
+"""Of an array, or of an object that is spread over lines."""
+_LONGEST_HEAD = 2**24
 _FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
 _EXCEL_HINT = re.compile(r'\A"?sep=.?"?[,;\t]*(?=\n)')
 # No line of JSON starts like this, as a string cannot span lines.
@@ -96,33 +100,62 @@ def _labels(columns: Sequence[Column]) -> list[Column]:
 
 def _read_file(path: Path, columns: Sequence[Column]) -> list[Row]:
     """Every row of one file, the bad ones included."""
-    data = read_bytes(path)
-    kind = FORMATS.get(suffix(path), "text")
-    semicolons = False
-    if kind == "parquet" or (data.startswith(b"PAR1") and data.endswith(b"PAR1")):
-        rows = list(parquet_rows(path, data, columns))
-    else:
-        text = decode(path, data)
-        del data
-        limits.check_row_count(path, text.count("\n"))
-        text = _without_wrapping(text, kind)
-        if kind in ("text", "table"):
-            kind = next((name for name, start in _STARTS.items() if start.match(text)), kind)
-        if not text or text.isspace():
-            rows = []
-        elif kind in ("json", "jsonl"):
-            rows = json_rows(path, text, columns, by_line=kind == "jsonl")
-        elif kind == "fasta":
-            rows = fasta_rows(path, text, columns)
-        elif kind == "smi":
-            rows = list(smi_rows(path, text, columns))
-        else:
-            layout = find_layout(path, text, columns, prose=kind == "text")
-            rows, semicolons = list(table_rows(path, text, layout)), layout.delimiter == ";"
-    if not rows:
+    found, delimiter = raw_rows(DataFile(path, whole=True), columns)
+    if not (rows := list(found)):
         raise SurefootError(f"{path} holds no rows of data. Check that it is the right file.")
-    convert(rows, columns, semicolons=semicolons)
+    convert(rows, columns, semicolons=delimiter == ";")
     return rows
+
+
+def raw_rows(file: DataFile, columns: Sequence[Column]) -> tuple[Iterable[Row], str | None]:
+    """A file's rows, with their values as it has them, and the delimiter if it is a table.
+
+    The layout is worked out from all of a file that is read whole, and else from its head. The
+    rows of tables, JSON Lines and Parquet then come in bounded memory.
+    """
+    path, kind = file.path, FORMATS.get(suffix(file.path), "text")
+    if kind == "parquet" or file.start(5) == b"PAR1\x15":
+        return parquet_rows(file, columns), None
+    rest = file.pieces()
+    head = _without_wrapping("".join(rest) if file.whole else _head(rest), kind)
+    limits.check_row_count(path, head.count("\n"))
+    if kind in ("text", "table"):
+        kind = next((name for name, start in STARTS.items() if start.match(head)), kind)
+    lines = raw_lines(head) if file.whole else lines_of(path, chain([head], rest))
+    if not head or head.isspace():
+        return (), None
+    if kind in ("text", "table"):
+        layout = find_layout(path, head, columns, prose=kind == "text")
+        return table_rows(path, lines, layout), layout.delimiter
+    if kind in ("json", "jsonl") and not (file.whole or _ONE_VALUE_START.match(head)):
+        return json_line_rows(path, lines, columns), None
+    text = _all_of(path, head, rest)
+    if kind in ("json", "jsonl"):
+        return json_rows(path, text, columns, by_line=kind == "jsonl"), None
+    return (fasta_rows if kind == "fasta" else smi_rows)(path, text, columns), None
+
+
+def _head(pieces: Iterator[str]) -> str:
+    """The first pieces, up to the end of a row: the lines of half a cell would pass for rows."""
+    head = ""
+    for piece in pieces:
+        head += piece
+        if (head.strip() and head.count('"') % 2 == 0) or len(head) >= _LONGEST_HEAD:
+            break
+    return head
+
+
+def _all_of(path: Path, head: str, rest: Iterator[str]) -> str:
+    """For a format that can only be parsed in memory."""
+    pieces, size = [head], len(head)
+    for piece in rest:
+        pieces.append(piece)
+        if (size := size + len(piece)) > limits.MAX_BYTES:
+            raise SurefootError(
+                f"{path} is one value of more than {limits.MAX_BYTES / 2**20:,.0f} MiB. "
+                "Save it as JSON Lines, with one record on each line."
+            )
+    return "".join(pieces)
 
 
 def _without_wrapping(text: str, kind: str) -> str:

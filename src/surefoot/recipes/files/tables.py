@@ -1,7 +1,7 @@
 """CSV, TSV and plain text: finding the delimiter and the header, then reading the rows."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -136,14 +136,14 @@ def _by_content(
     return Layout(delimiter, match_names(path, rows[0], columns), width, sample[0])
 
 
-def table_rows(path: Path, text: str, layout: Layout) -> Iterator[Row]:
-    """The rows below the header, with their cells as text."""
+def table_rows(path: Path, text: Iterable[str], layout: Layout) -> Iterator[Row]:
+    """The rows below the header, from the table's lines. Cells keep their padding."""
     header_line, header = layout.header or (0, [])
     names = list(map(plain, header))
     if layout.delimiter is None:
         source: Iterator[Record] = ((line, [content]) for line, content in lines(text))
     else:
-        source = records(text, layout.delimiter)
+        source = records(text, layout.delimiter, strip=False)
     titles = 0
     for line, cells in source:
         if line <= header_line:
@@ -151,10 +151,10 @@ def table_rows(path: Path, text: str, layout: Layout) -> Iterator[Row]:
             continue
         if len(cells) == len(names) > 1 and all(map(_same_name, cells, names)):
             continue  # Files that were joined repeat their header.
-        if layout.delimiter == _UNCUT and not cells[0].strip(",;"):
+        if layout.delimiter == _UNCUT and not cells[0].strip().strip(",;"):
             continue  # A spreadsheet's blank row.
         row = Row(path, line, {r: cells[i] for r, i in layout.positions.items() if i < len(cells)})
-        if any(cells[layout.width :]):
+        if any(map(str.strip, cells[layout.width :])):
             row.problem = (
                 f"{len(cells)} cells where {layout.width} are expected; "
                 f"put a cell that holds {layout.delimiter!r} in double quotes"
@@ -165,4 +165,4 @@ def table_rows(path: Path, text: str, layout: Layout) -> Iterator[Row]:
 
 
 def _same_name(cell: str, name: str) -> bool:
-    return len(cell) < 2 * len(name) + 10 and plain(cell) == name
+    return len(cell.strip()) < 2 * len(name) + 10 and plain(cell) == name
