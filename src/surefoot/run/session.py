@@ -30,7 +30,6 @@ from surefoot.checkpoint.retention import Best
 from surefoot.checkpoint.writer import Unsound
 from surefoot.convert import tokenizer
 from surefoot.convert.pretrained import describe
-from surefoot.convert.warm_start import WarmStart
 from surefoot.data import PLAN_VERSION, Batch, Cursor, Purpose, Target, reseed
 from surefoot.data.seeds import deterministic_kernels
 from surefoot.engines import Engine
@@ -117,7 +116,7 @@ class Session:
         )
         self._world, self._created = world, time.time()
         self._restored: Checkpoint | None = None  # until the first step
-        self._warm_start: WarmStart | None = None
+        self._warm_start: Load | None = None
         self._batch: Batch | None = None
         self._announced = False
         self._put_off_status = 0  # while a stop takes one more step, for its record alone
@@ -204,8 +203,12 @@ class Session:
         """The first checkpoint of a branch or an import is retuned. Any other loads exactly."""
         if not self.info.starts_at(checkpoint.step):
             return None
-        self._warm_start = self._warm_start or WarmStart(self.checkpoints.state, self.info)
-        return self._warm_start.restore
+        from surefoot.convert.warm_start import (
+            WarmStart,  # with the importer, which few starts need
+        )
+
+        self._warm_start = self._warm_start or WarmStart(self.checkpoints.state, self.info).restore
+        return self._warm_start
 
     def undo_changes(self) -> None:
         """Before the first step: take back what a framework's start-up hooks did to the state."""
