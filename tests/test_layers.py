@@ -22,7 +22,7 @@ LAYERS = [
     ),
     *("trainer", "run", "trackers", "strategies", "engines", "convert", "checkpoint", "state"),
     *("data", "group", "folder", "storage"),
-    *("_torch", "arguments", "lifetime", "supervision", "findings", "errors"),
+    *("_torch", "arguments", "lifetime", "supervision", "findings", "errors", "redaction"),
 ]
 MODULE_NAME = re.compile(r"\bsurefoot(?:\.\w+)+")
 ROOT = Path(surefoot.__file__).parent

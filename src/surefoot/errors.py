@@ -7,14 +7,16 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from surefoot.redaction import without_passwords
+
 TIME_LIMIT_STATUS = 75
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
-    """`text` without the control characters that a terminal would obey."""
-    return _CONTROL.sub("\ufffd", text)
+    """`text` without the control characters that a terminal would obey, and URLs' passwords."""
+    return _CONTROL.sub("\ufffd", without_passwords(text))
 
 
 class SurefootError(Exception):

@@ -19,6 +19,7 @@ from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import Origin, RunInfo
 from surefoot.folder.stages import Location, read_stages, stage_location, started, write_stages
+from surefoot.redaction import redacted
 from surefoot.storage import layout
 from surefoot.storage.store import explained
 
@@ -72,7 +73,7 @@ def _branch(parent: RunFolder, manifest: Manifest, child: RunFolder, cooldown: i
     origin = Origin("branch", manifest.step, _settings_at(old, manifest))
     if old.origin and old.starts_at(manifest.step):
         origin = old.origin  # this checkpoint was not written under the parent's settings
-    origin = replace(origin, parent={"folder": parent.store.root, "id": old.id or None})
+    origin = replace(origin, parent={"folder": redacted(parent.store.root), "id": old.id or None})
     info = RunInfo.new(origin=origin, extra=old.extra, plan=old.plan, export=old.export)
     with new_run(child, info):
         first = manifest.with_record(

@@ -12,6 +12,7 @@ from typing import Any
 from surefoot.errors import Damage, SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.messages import withdraw
+from surefoot.redaction import redacted
 
 _NOTE = ".surefoot-crash"
 _LONGEST_TEXT = 2000
@@ -23,7 +24,7 @@ def record(
     """`step` is the last that was finished, and `samples` are those of the one under way."""
     frames = traceback.extract_tb(error.__traceback__)[-8:]
     crash = {
-        "error": f"{type(error).__name__}: {error}"[:_LONGEST_TEXT],
+        "error": redacted(f"{type(error).__name__}: {error}")[:_LONGEST_TEXT],
         "rank": rank,
         "where": [f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames],
         "samples": samples,

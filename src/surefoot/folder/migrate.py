@@ -6,6 +6,7 @@ Format 1 was written by releases 0.2 and 0.3.
 from collections.abc import Callable
 from typing import Any
 
+from surefoot.redaction import redacted
 from surefoot.storage.content import Invalid
 
 Json = dict[str, Any]
@@ -38,7 +39,7 @@ def migrate(content: Json) -> Json:
         elif "records" in content:
             content["records"] = {}  # a step's checksums are computed in another way now
         else:
-            _recipe(content)
+            _info(content)
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
         raise Invalid(f"it does not hold what format 1 did ({error!r})") from None
     return content
@@ -47,7 +48,9 @@ def migrate(content: Json) -> Json:
 def _manifest(manifest: Json) -> None:
     run, state = manifest["run"], manifest["state"]
     info = run.get("info") or {}
-    _recipe(info)
+    _info(info)
+    if "environment" in run:
+        run["environment"] = redacted(run["environment"])
     # Saves have had a token, and a list of the steps kept for good, for as long as they have had
     # notes of which objects the loop replaced.
     if not run.get("token"):
@@ -99,6 +102,13 @@ _ENTRIES: dict[str, Callable[[Json], dict[str, Json]]] = {
     "_metrics": lambda old: {"_metrics": {"processes": [], **old}},
     "_stream": lambda old: {"_stream": {"checksum": None, "split": None, **old}},
 }
+
+
+def _info(info: Json) -> None:
+    """Of run.json or stages.json. Secrets were stored as they came."""
+    _recipe(info)
+    for key in info.keys() & {"settings", "environment", "extra", "origin"}:
+        info[key] = redacted(info[key])
 
 
 def _recipe(info: Json) -> None:

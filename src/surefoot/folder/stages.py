@@ -8,6 +8,7 @@ from typing import Any
 
 from surefoot.errors import Damage, SurefootError
 from surefoot.folder.folder import RunFolder
+from surefoot.redaction import redacted
 from surefoot.storage import layout, ownership
 from surefoot.storage.layout import STAGES, is_plain_name
 from surefoot.storage.store import explained
@@ -34,7 +35,7 @@ def write_stages(
                     "Choose another folder."
                 )
             ownership.require_vacant(folder.store, [n for n in present if n not in names])
-    folder.write_json(STAGES, {"stages": list(names), "extra": dict(extra or {})})
+    folder.write_json(STAGES, {"stages": list(names), "extra": redacted(extra or {})})
 
 
 def read_stages(location: Location) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from surefoot.folder.manifest import Manifest
 from surefoot.folder.reader import reading
 from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import Location, read_stages, stage_location, started
+from surefoot.redaction import without_passwords
 from surefoot.storage.content import Invalid
 from surefoot.storage.layout import step_path
 from surefoot.storage.store import explained
@@ -28,6 +29,19 @@ def status(folder: Location) -> dict[str, Any]:
     the tensors: `surefoot verify` does. For a folder of several runs it describes the last one
     started, and each of them under "stages".
     """
+    return _without_passwords(_status(folder))
+
+
+def _without_passwords(value: Any) -> Any:
+    """Its paths repeat the folder's URL."""
+    if isinstance(value, dict):
+        return {key: _without_passwords(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_passwords, value))
+    return without_passwords(value) if isinstance(value, str) else value
+
+
+def _status(folder: Location) -> dict[str, Any]:
     staged = read_stages(folder)
     if staged is None:
         run = RunFolder(folder)

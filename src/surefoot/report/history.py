@@ -76,7 +76,7 @@ def read_histories(locations: Sequence[str]) -> list[History]:
 def short_names(depths: dict[str, int]) -> dict[str, str]:
     """The last `depth` parts of each location, and more of them where two would be the same."""
     depths = dict(depths)
-    parts = {location: without_passwords(location).rstrip("/").split("/") for location in depths}
+    parts = {each: re.sub("//[^/]*@", "//", each).rstrip("/").split("/") for each in depths}
     while True:
         names = {key: "/".join(parts[key][-depth:]) for key, depth in depths.items()}
         counts = Counter(names.values())
@@ -84,11 +84,6 @@ def short_names(depths: dict[str, int]) -> dict[str, str]:
         if not unclear:
             return names
         depths.update({key: depths[key] + 1 for key in unclear})
-
-
-def without_passwords(text: str) -> str:
-    """Take `user:password@` out of URLs: a report is made to be passed around."""
-    return re.sub(r"://[^/\s@]*:[^/\s]*@", "://", text)
 
 
 def _runs(location: str) -> list[tuple[RunFolder, int]]:

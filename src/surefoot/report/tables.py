@@ -8,8 +8,9 @@ from typing import Any
 from surefoot.errors import counted
 from surefoot.folder import clock
 from surefoot.folder.stages import flattened
+from surefoot.redaction import redacted
 from surefoot.report.charts import run_label
-from surefoot.report.history import History, amount, without_passwords
+from surefoot.report.history import History, amount
 from surefoot.report.markup import Html, duration, join, number, row, table, tag
 from surefoot.report.plots import MARKS
 
@@ -186,5 +187,5 @@ def _cell(encoded: str | None) -> str:
 
 def _text(value: Any) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    text = without_passwords(text)
+    text = redacted(text)
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]}…"

@@ -9,6 +9,7 @@ from surefoot.arguments import as_json, choice, count, required, seconds
 from surefoot.checkpoint.retention import Goal
 from surefoot.convert.tokenizer import pack
 from surefoot.errors import SurefootError
+from surefoot.redaction import redacted
 from surefoot.run.observer import observer
 from surefoot.trackers import Spec, parse_trackers
 
@@ -60,7 +61,7 @@ def _json_dict(name: str, value: object) -> dict[str, Any]:
             f"{name} must be a dict, not a {type(value).__name__}. "
             "For parsed arguments pass vars(args), and for a dataclass asdict(it)."
         )
-    return as_json(value or {}, name)
+    return redacted(as_json(value or {}, name))
 
 
 def _patterns(name: str, value: object) -> list[str]:

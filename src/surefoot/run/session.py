@@ -39,6 +39,7 @@ from surefoot.folder.clock import start_fields
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.jobs import job_names
 from surefoot.folder.records import CheckpointRecord, RunInfo
+from surefoot.redaction import redacted
 from surefoot.run import resume
 from surefoot.run.checks import Checks
 from surefoot.run.control import Control, Requests
@@ -106,10 +107,15 @@ class Session:
         names = sorted(name for name in state.entries if not name.startswith("_"))
         self.info = replace(
             world.broadcast(RunInfo.new(plan=PLAN_VERSION, jobs=job_names())),
-            settings={"state": names, "seed": seed, "config": options.config, **(settings or {})},
+            settings={
+                "state": names,
+                "seed": seed,
+                "config": options.config,
+                **redacted(settings or {}),
+            },
             surefoot=surefoot.__version__,
             environment=environment(state, world.size, options.deterministic)
-            | dict(conditions or {}),
+            | redacted(conditions or {}),
             extra=options.extra,
             export=describe(state.entries.get("model")),
             options=options.as_json(),
