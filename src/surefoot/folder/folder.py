@@ -77,6 +77,17 @@ class RunFolder:
                 self._close()
                 raise
 
+    def start_over(self, *, bring_back: str | None = None) -> None:
+        """Move the claimed folder's run to previous/, and perhaps one from there to its place."""
+        self.metrics.close()
+        self.events.close()
+        with explained("clear", self.location):
+            ownership.start_over(self.store)
+            if bring_back:
+                ownership.bring_back(self.store, bring_back)
+            self.metrics.mend()
+            self.events.mend()
+
     def release(self) -> None:
         """Store the logs and unlock. A failure only warns: every commit has stored its lines."""
         if self._lock.inherited:

@@ -34,10 +34,9 @@ from surefoot.data import PLAN_VERSION, Batch, Cursor, Purpose, Target, reseed
 from surefoot.data.seeds import deterministic_kernels
 from surefoot.engines import Engine
 from surefoot.errors import Stopped, SurefootError
-from surefoot.folder import crashes
+from surefoot.folder import crashes, jobs
 from surefoot.folder.clock import start_fields
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.jobs import job_names
 from surefoot.folder.records import CheckpointRecord, RunInfo
 from surefoot.redaction import redacted
 from surefoot.run import resume
@@ -51,7 +50,7 @@ from surefoot.run.progress import Heartbeat, show_notices
 from surefoot.run.resume import Plan, Refusal, Wanted, Work
 from surefoot.run.save_policy import Hold, SavePolicy
 from surefoot.run.settings import as_built, environment
-from surefoot.run.survey import starts_over, survey
+from surefoot.run.survey import survey
 
 log = logging.getLogger("surefoot")
 
@@ -106,7 +105,7 @@ class Session:
         self._heartbeat = Heartbeat(options, topology, self.log)
         names = sorted(name for name in state.entries if not name.startswith("_"))
         self.info = replace(
-            world.broadcast(RunInfo.new(plan=PLAN_VERSION, jobs=job_names())),
+            world.broadcast(RunInfo.new(plan=PLAN_VERSION)),
             settings={
                 "state": names,
                 "seed": seed,
@@ -139,7 +138,8 @@ class Session:
             if options.deterministic:
                 self._undo.enter_context(deterministic_kernels())
             size = self.checkpoints.expected_bytes()
-            self._world.first(lambda: folder.claim(fresh=starts_over(folder, options)))
+            marks = self._world.first(lambda: jobs.claim(folder, fresh=options.fresh))
+            self.info = replace(self.info, jobs=marks)
             self.control.inbox.read_amendments()
             self._found, self._newest = survey(
                 folder, self.checkpoints, self._world, keep=options.keep, size=size

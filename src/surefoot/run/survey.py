@@ -7,7 +7,7 @@ import torch
 
 from surefoot.checkpoint.manager import Checkpoint, CheckpointManager
 from surefoot.folder.folder import RunFolder, copied_info, readable_info, stored_info
-from surefoot.folder.jobs import may_start_over
+from surefoot.folder.jobs import run_to_resume
 from surefoot.folder.records import RunInfo
 from surefoot.group import Group
 from surefoot.run.options import Options
@@ -58,14 +58,15 @@ def _look(folder: RunFolder, keep: int, size: int) -> tuple[Found, bool]:
 
 
 def starts_over(folder: RunFolder, options: Options) -> bool:
-    return options.fresh and may_start_over(folder.location)
+    return run_to_resume(folder, fresh=options.fresh) is None
 
 
 def resolve_seed(folder: RunFolder, options: Options, group: Group) -> int:
     """The seed that was asked for, else the recorded one, else torch's."""
 
     def recorded() -> int:
-        info = (None if starts_over(folder, options) else stored_info(folder)) or RunInfo()
+        run = run_to_resume(folder, fresh=options.fresh)
+        info = (stored_info(run) if run else None) or RunInfo()
         return info.effective_settings.get("seed", torch.initial_seed())
 
     return group.first(recorded) if options.seed is None else options.seed
