@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from support import command, supervised
-from support.processes import wait_until
+from support.processes import Child, wait_until
 from support.s3 import BUCKET, S3
 from support.supervised import events, notes, outcome, resumes, training
 
@@ -154,6 +154,42 @@ def test_a_finished_run_leaves_the_next_ones_copies_alone_and_fresh_acts_once(tm
     assert resumes(tmp_path / "run") == [(4, 0)]
     assert len(list(tmp_path.glob("first/**/run.json"))) == 1
     assert len(list(tmp_path.glob("run/**/run.json"))) == 2
+
+
+def test_each_fresh_trial_in_one_folder_gets_its_own_run_back(tmp_path):
+    """The first is older than the job, and the script reads each result from the folder."""
+    body = """
+        def at_step(step):
+            if (START, trial, step) in [(0, 2, 3), (1, 3, 2)] and "FOLDER" not in os.environ:
+                die()
+        folder = os.getenv("FOLDER", f"{HERE}/run")
+        for trial in range(int(os.getenv("TRIALS", 4))):
+            data.tensors[1].add_(1)
+            train(steps=4, fresh=trial > 0, config={"trial": trial}, seed=trial)
+            print(trial, surefoot.status(folder)["fingerprint"])
+    """
+    said = {}
+    for name, env in {"run": {}, "straight": {"FOLDER": str(tmp_path / "straight")}}.items():
+        supervised.run(tmp_path, training(body), env=env | {"TRIALS": "1"}).ok()
+        said[name] = supervised.run(tmp_path, training(body), env=env).ok().out.splitlines()
+    straight = said["straight"]
+    assert said["run"] == [*straight[:2], *straight[:3], *straight]
+    assert resumes(tmp_path / "run") == [(1, 0)]
+    for number in (1, 2, 3):
+        moved = [tmp_path / name / "previous" / f"run-{number}" for name in said]
+        assert outcome(moved[0]) == outcome(moved[1])
+
+
+def test_fresh_acts_once_under_torchrun_though_the_first_node_counts_no_restart(tmp_path):
+    def worker():
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"
+        with surefoot.Run(tmp_path / "run", {"c": {}}, fresh=True, progress=False) as run:
+            os._exit(len(list(run.steps(3))))
+
+    def agent():
+        os._exit(10 * Child(worker).wait() + Child(worker).wait())
+
+    assert [Child(agent).wait() for _ in range(2)] == [30, 30]
 
 
 def test_fresh_acts_once_in_a_slurm_job(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from surefoot.errors import SurefootError, counted
+from surefoot.folder import jobs
 from surefoot.group.group import Group, ProcessGroup
 from surefoot.group.store import open_store, shares_agent_store
 from surefoot.group.watch import backend_timeout
@@ -51,6 +52,7 @@ def join() -> Group:
             _adopt()
         _joined = dist.group.WORLD, ProcessGroup()
         _joined[1].start_watch()
+        jobs.note_agents(_joined[1].gather(jobs.torchrun_agent()))
         atexit.register(_leave, _joined[1], os.getpid(), destroy=ours)
     return _joined[1]
 

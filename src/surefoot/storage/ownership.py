@@ -10,6 +10,7 @@ from surefoot.storage.store import MISSING, Store
 log = logging.getLogger("surefoot")
 
 _MOVING = f"{layout.PREVIOUS}/.moving"
+_RETURNING = f"{layout.PREVIOUS}/.returning"
 # What a shell or a scheduler may put in a new folder before the job starts.
 _JOB_OUTPUT = (".log", ".out", ".err")
 _HYDRA_FILES = ("config.yaml", "hydra.yaml", "overrides.yaml", "multirun.yaml")
@@ -28,7 +29,7 @@ def holds_run(store: Store, names: list[str]) -> bool:
         layout.LOCK in names
         or layout.LEASE in names
         or (layout.ASIDE in names and any(map(layout.parse_aside, store.names(layout.ASIDE))))
-        or (layout.PREVIOUS in names and _is_moving(store))
+        or (layout.PREVIOUS in names and bool(_notes(store)))
         or (
             layout.CHECKPOINTS in names
             and any(layout.MANIFEST in store.names(layout.step_path(s)) for s in store.steps())
@@ -77,19 +78,36 @@ def start_over(store: Store) -> None:
         finish_moving(store)
 
 
+def previous_runs(store: Store) -> list[str]:
+    """Their paths in the folder, the latest first."""
+    names = [name for name in store.names(layout.PREVIOUS) if name.startswith("run-")]
+    return [f"{layout.PREVIOUS}/{n}" for n in sorted(names, key=lambda n: (len(n), n))][::-1]
+
+
+def bring_back(store: Store, path: str) -> None:
+    """Undo `start_over` for one of the `previous_runs`. The folder must hold no other run."""
+    store.put(_RETURNING, path.rpartition("/")[2].encode())
+    finish_moving(store)
+
+
 def finish_moving(store: Store) -> None:
-    if not _is_moving(store):
-        return
-    name = store.read(_MOVING).decode(errors="replace")
-    target = f"{layout.PREVIOUS}/{name if layout.is_plain_name(name) else 'run-0'}"
-    for entry in _movable(store):
-        store.move(entry, f"{target}/{entry}")
-    store.delete(_MOVING)
-    log.warning("The old run is now in %s.", store.path(target))
+    for note in _notes(store):
+        name = store.read(note).decode(errors="replace")
+        other = f"{layout.PREVIOUS}/{name if layout.is_plain_name(name) else 'run-0'}"
+        if note == _MOVING:
+            for entry in _movable(store):
+                store.move(entry, f"{other}/{entry}")
+            log.warning("The old run is now in %s.", store.path(other))
+        else:
+            for entry in store.names(other):
+                store.move(f"{other}/{entry}", entry)
+            store.delete(other)
+        store.delete(note)
 
 
-def _is_moving(store: Store) -> bool:
-    return ".moving" in store.names(layout.PREVIOUS)
+def _notes(store: Store) -> list[str]:
+    present = {f"{layout.PREVIOUS}/{name}" for name in store.names(layout.PREVIOUS)}
+    return [note for note in (_MOVING, _RETURNING) if note in present]
 
 
 def _movable(store: Store) -> list[str]:
