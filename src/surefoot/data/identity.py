@@ -1,25 +1,124 @@
-"""What tells a data set from another of its length, without loading a sample."""
+"""What tells a data set from another of its length."""
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Subset
+from torch.utils.data import (
+    ConcatDataset,
+    Dataset,
+    IterableDataset,
+    StackDataset,
+    Subset,
+    TensorDataset,
+)
 from xxhash import xxh3_64
 
+from surefoot.data.content import Content
 from surefoot.data.mix import Mix
 from surefoot.data.permutation import permuted
-from surefoot.data.source import inner_datasets
+from surefoot.data.seeds import Purpose, reseed
+from surefoot.data.source import Source, inner_datasets
 from surefoot.data.tokens import Tokens
+from surefoot.data.trial import trial
 
-_CONTENT = ("id", "fingerprint", "rows")
+CONTENT = ("id", "fingerprint", "rows", "columns", "content", "batch")
 """The keys of a description that speak of the samples themselves."""
+_TRIAL_SAMPLES = 8
 _SAMPLED_ROWS = 1024
 _SAMPLED_BYTES = 4 * 2**20
 _HASHED_AT_ONCE = 2**16
+
+
+class Description(dict[str, Any]):
+    """JSON of what decides a feed's samples and their order, and what is known of them besides."""
+
+    bits: str | None = None
+    """The exact hash of data in memory, of which "content" is the rounded one."""
+    draws: str | None = None
+    """As in `Trial`."""
+    sources: Sequence[Any] = ()
+    """The objects that were hashed. If training changes one, the hashes say nothing."""
+
+    def after(self, order: Mapping[str, Any]) -> "Description":
+        """With the keys of `order` before its own."""
+        joined = Description({**order, **self})
+        vars(joined).update(vars(self))
+        return joined
+
+
+def describe_samples(dataset: Any, collate_fn: Any, *, batched: bool = True) -> Description:
+    """Data in memory is hashed, and of any other data a batch is."""
+    content, columns, described = Content(), Content(), Description()
+    sources, opaque, runs_code = [], False, collate_fn is not None
+    pending = [dataset]
+    while pending:
+        sources.append(part := pending.pop())
+        named = getattr(part, "surefoot_id", None) is not None
+        if _is_table(part):
+            runs_code = runs_code or part.format["type"] == "custom"
+            if not named:
+                columns.add_table(part.data.table, part._indices and part._indices.column(0))
+                described["columns"] = columns.bits
+        elif type(part) in (Subset, ConcatDataset, StackDataset, Mix):
+            pending += [] if named else inner_datasets(part)
+            runs_code = runs_code or named
+        elif not isinstance(part, Tokens):
+            plain = type(part) in (TensorDataset, torch.Tensor, np.ndarray, list, tuple, range)
+            runs_code, opaque = runs_code or not plain, opaque or not (plain or named)
+            held = [] if named else _in_memory(part)
+            inner = [each for each in held if isinstance(each, Dataset) or _is_table(each)]
+            pending += [each for each in inner if not any(each is seen for seen in sources)]
+            if arrays := [each for each in held if not any(each is one for one in inner)]:
+                content.add(arrays)
+                sources += arrays
+                described["content"], described.bits = content.rounded, content.bits
+    if runs_code:
+        tried = trial(lambda: _trial_batch(dataset, collate_fn, batched), dataset, collate_fn)
+        described.draws = tried.draws
+        if opaque and tried.batch:
+            described["batch"] = tried.batch
+    described.sources = sources
+    return described
+
+
+def _trial_batch(dataset: Any, collate_fn: Any, batched: bool) -> Any:
+    """A few samples, under a seed that no run decides."""
+    reseed(0, 0, 0, Purpose.LOAD)
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+        return list(islice(dataset, _TRIAL_SAMPLES))
+    keys = sorted({index * len(dataset) // _TRIAL_SAMPLES for index in range(_TRIAL_SAMPLES)})
+    return Source(dataset, collate_fn, 0, batched=batched)((0, 0, [(0, keys if batched else 0)]))
+
+
+def _in_memory(dataset: Any) -> list[Any]:
+    """The samples of a plain data set. Of another, the attributes with an item for each sample."""
+    if isinstance(dataset, TensorDataset):
+        return list(dataset.tensors)
+    if type(dataset) in (torch.Tensor, np.ndarray, list, tuple):
+        return [dataset]
+    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
+        return []
+    if hasattr(dataset, "set_epoch"):  # which may put them in another order
+        return []
+    size, found = len(dataset), []
+    for name, value in sorted(getattr(dataset, "__dict__", {}).items()):
+        few = isinstance(value, Mapping) and len(value) <= 16  # as a tokenizer returns
+        for each in () if "cache" in name.lower() else value.values() if few else [value]:
+            column = type(each) in (torch.Tensor, np.ndarray, list, tuple)
+            column = column or type(each).__module__.startswith("pandas")
+            if isinstance(each, Dataset) or _is_table(each) or (column and _length(each) == size):
+                found.append(each)
+    # A list with gaps is filled as its samples are loaded.
+    return [each for each in found if type(each) is not list or type(None) not in map(type, each)]
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if getattr(value, "ndim", 1) and hasattr(value, "__len__") else None
 
 
 def identity(dataset: Any) -> dict[str, str]:
@@ -57,16 +156,21 @@ def recognised(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]
     """An earlier description, in the terms of a later one if both speak of the same samples.
 
     A Hugging Face fingerprint hashes how a table was made, paths included. So equal fingerprints
-    mean equal rows, but different ones mean nothing.
+    mean equal rows, but different ones mean nothing. A hash that only one of the two has, as when
+    a batch could not be loaded on trial, is no difference.
     """
     newly_named = "id" in new and "id" not in old  # The user's word that nothing has changed.
-    same = old.get("id") == new.get("id") and any(
-        key in old and old[key] == new.get(key) for key in ("fingerprint", "rows")
-    )
-    if not (newly_named or same):
-        return dict(old)
-    kept = {key: value for key, value in old.items() if key not in _CONTENT}
-    return kept | {key: new[key] for key in _CONTENT if key in new}
+    agreeing = {key for key in CONTENT if key not in old or key not in new or old[key] == new[key]}
+    tables = "fingerprint" in old and "fingerprint" in new
+    same_rows = "rows" in old and {"rows", "columns"} <= agreeing
+    if tables and ("fingerprint" in agreeing or same_rows):
+        agreeing |= {"fingerprint", "rows", "columns"}
+    else:
+        agreeing -= {"fingerprint", "rows"}
+    if old.get("id") != new.get("id"):
+        agreeing = set(CONTENT) if newly_named else set()
+    kept = {key: value for key, value in old.items() if key not in agreeing}
+    return kept | {key: new[key] for key in CONTENT if key in agreeing and key in new}
 
 
 def indices_digest(indices: Any) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from surefoot.data.feed import Batch, Cursor, Feed, Loading, MicroBatch
-from surefoot.data.identity import identity, indices_digest
+from surefoot.data.identity import Description, describe_samples, identity, indices_digest
 from surefoot.data.mix import Mix
 from surefoot.data.nested import pinned
 from surefoot.data.permutation import Indices
@@ -89,7 +90,11 @@ class PlannedFeed(Feed):
             described |= {"lengths": indices_digest(plan.lengths), "max_tokens": plan.max_tokens}
         if plan.section is not None:  # a Mix inside another data set is shuffled as a whole
             described["sections"] = True
-        return described | identity(self._dataset)
+        return self._samples.after(described | identity(self._dataset))
+
+    @cached_property
+    def _samples(self) -> Description:
+        return describe_samples(self._dataset, self._loading.collate_fn)
 
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
         loaded = self._start(cursor)

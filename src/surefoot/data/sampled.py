@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch.utils.data import SubsetRandomSampler
 
 from surefoot.data.feed import Batch, Cursor, Feed, Loading
-from surefoot.data.identity import identity, indices_digest
+from surefoot.data.identity import Description, describe_samples, identity, indices_digest
 from surefoot.data.lockstep import Share, in_lockstep
 from surefoot.data.nested import rows
 from surefoot.data.plan import split
@@ -100,7 +101,11 @@ class SampledFeed(Feed):
         return self._steps
 
     def describe(self) -> dict[str, Any]:
-        return self._described
+        return self._samples.after(self._described)
+
+    @cached_property
+    def _samples(self) -> Description:
+        return describe_samples(self._dataset, self._loading.collate_fn, batched=self._batched)
 
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
         if cursor.sample is None and self._steps:

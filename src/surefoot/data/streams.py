@@ -5,10 +5,11 @@ import logging
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from surefoot.data.feed import Batch, Cursor, Feed, Loading
-from surefoot.data.identity import identity
+from surefoot.data.identity import Description, describe_samples, identity
 from surefoot.data.lockstep import Share, in_lockstep
 from surefoot.data.nested import digest
 from surefoot.data.plan import share
@@ -71,7 +72,11 @@ class StreamFeed(Feed):
         loading = self._loading
         described = {"batch_size": loading.batch_size, "drop_last": loading.drop_last}
         named = {key: value for key, value in identity(self._dataset).items() if key == "id"}
-        return {"stream": True, **described, **named}
+        return self._samples.after({"stream": True, **described, **named})
+
+    @cached_property
+    def _samples(self) -> Description:
+        return describe_samples(self._dataset, self._loading.collate_fn)
 
     def seek(self, cursor: Cursor) -> Finding | None:
         self._reached, self._difference = Cursor(), None

@@ -107,6 +107,7 @@ class RunInfo(_Record):
     _optional = (
         *("plan", "origin", "surefoot", "environment", "extra", "options", "target"),
         *("failures", "data_by_epoch", "surplus_steps", "check", "jobs", "paused"),
+        *("data_bits", "data_draws", "accepted", "source", "edits"),
     )
 
     id: str = ""
@@ -134,6 +135,17 @@ class RunInfo(_Record):
     """What a branch's earlier steps add to its length, if they had another batch size."""
     check: Verdict | None = None
     """Of the latest resume, or of an earlier one that differed and is part of the run's history."""
+
+    data_bits: str | None = None
+    """The exact hash of data in memory, which only a resume at level 1 is held to."""
+    data_draws: str | None = None
+    """If the data has random numbers of its own, a hash of how they began at the latest start."""
+    accepted: list[int] = field(default_factory=list)
+    """The steps from which `surefoot accept` let the run go on under changed code or data."""
+    source: Json = field(default_factory=dict)
+    """The user's own code at the latest start: its folder, its commit and a hash of each file."""
+    edits: list[Json] = field(default_factory=list)
+    """The steps from which the run went on under edited files, each with their names."""
 
     @classmethod
     def new(cls, **known: Any) -> Self:

@@ -7,7 +7,7 @@ few comparisons.
 import gc
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from surefoot.data.nested import map_leaves
 from surefoot.errors import SurefootError
 from surefoot.findings import Finding, Kind
 from surefoot.group import Group
+from surefoot.state import kinds
 from surefoot.state.state import Entry, State
 
 _ADD_IT = "Add it to state=, before the run starts."
@@ -159,11 +160,11 @@ class Lapses:
         """Those of which the state holds not even a view."""
         if not tensors:
             return []
-        held = [each for each in _held(self._state) if isinstance(each, Tensor)]
+        held = [each for each in _held(self._state.entries) if isinstance(each, Tensor)]
         return [one for one in tensors if not any(_is_view(one, each) for each in held)]
 
     def _holds(self, item: object) -> bool:
-        return any(item is each for each in _held(self._state))
+        return any(item is each for each in _held(self._state.entries))
 
     def _gradients(self) -> list[tuple[int, int]]:
         grads = (p.grad for p in self._state.parameter_names() if p.is_leaf)
@@ -171,6 +172,17 @@ class Lapses:
 
     def _lapse(self, message: str) -> None:
         self._found.append(Finding(Kind.LAPSE, message))
+
+
+def holds_any(state: State, objects: Sequence[Any]) -> bool:
+    """Whether the user's entries hold one of some objects, or a view of one."""
+    held = list(_held(kinds.users(state.entries))) if objects else []
+    if not set(map(id, held)).isdisjoint(map(id, objects)):
+        return True
+    tensors = [each for each in held if isinstance(each, Tensor)]
+    return any(
+        _is_view(one, each) for one in objects if isinstance(one, Tensor) for each in tensors
+    )
 
 
 def _has_state(values: Any) -> bool:
@@ -193,9 +205,9 @@ def _schedulers_of(optimizer: Optimizer) -> list[LRScheduler]:
     return [each for each in holders if issubclass(type(each), LRScheduler)]
 
 
-def _held(state: State) -> Iterator[Any]:
+def _held(entries: Mapping[str, Any]) -> Iterator[Any]:
     """Whatever the entries may be saving. An object with a state_dict of its own is trusted."""
-    waiting, seen = deque(state.entries.values()), set()
+    waiting, seen = deque(entries.values()), set()
     while waiting:
         item = waiting.popleft()
         if id(item) not in seen:

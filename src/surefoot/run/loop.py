@@ -33,7 +33,7 @@ class Loop:
         self.awaits_batches = False  # inside `epochs`, before this epoch's `batches`
         self._session, self._gradients, self._target = session, gradients, target
         self.scores = ScoreWatch.sampling(session)
-        self._begun = self._bad_loss = False
+        self._begun = self._bad_loss = self._by_epoch = False
         self._feed: tuple[Any, Loading, Feed] | None = None
         self._batch: Batch | None = None
         self._step_is_open = False  # the last of an epoch is, until the outer loop goes on
@@ -67,7 +67,7 @@ class Loop:
                         break
 
     def epochs(self) -> Iterator[int]:
-        session = self._session
+        session, self._by_epoch = self._session, True
         if session.ends_within(self._target):
             self._begin(Work(self._target))
         while not session.finished:
@@ -134,7 +134,7 @@ class Loop:
             session.change_data(feed.describe())
         else:
             work = Work(self._target, feed.describe(), feed.steps_in, seek=feed.seek)
-            self._begin(replace(work, steps_ahead=feed.steps_if_quick))
+            self._begin(replace(work, steps_ahead=feed.steps_if_quick, by_epoch=self._by_epoch))
         return feed
 
     def close(self) -> None:

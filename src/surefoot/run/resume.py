@@ -10,10 +10,14 @@ from dataclasses import astuple, dataclass, field, replace
 from typing import Any, Literal
 
 from surefoot.data import PLAN_VERSION, Cursor, StepsIn, Target, recognised
+from surefoot.data.identity import CONTENT
 from surefoot.errors import StorageError, SurefootError
 from surefoot.findings import Finding
 from surefoot.folder.records import CheckpointRecord, Origin, RunInfo
 from surefoot.run.settings import binding, differences, why_not_same_bits
+
+_HASHES = ("columns", "content", "batch")
+"""The keys of the data's description that speak of samples which training itself may change."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,11 @@ class Work:
     """Counts the total in place of `steps_in`, for a loop that only shows it."""
     begins_at: tuple[int, Cursor] = (0, Cursor())
     """The step and the place of a new run, which a framework's own checkpoint may have set."""
+    by_epoch: bool = False
+    """Whether the script may give each epoch other samples."""
+    data_bits: str | None = None
+    data_draws: str | None = None
+    """Both as in `RunInfo`."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,7 @@ def plan_resume(found: Found, wanted: Wanted) -> Plan | Refusal:
     if found.record is None or (changes and found.untrained and info.origin is None):
         plan = Plan("start", wanted.info)
     elif changes and not found.untrained:
-        return _other_settings(found, changes + _changed_data(info, work, found.cursor))
+        return _other_settings(found, changes + (_changed_data(found, info, work) if work else []))
     elif found.missing_references:
         return other_base(found.location, found.missing_references)
     else:
@@ -129,8 +138,11 @@ def plan_resume(found: Found, wanted: Wanted) -> Plan | Refusal:
 
 def plan_work(found: Found, plan: Plan, work: Work) -> Plan | Refusal:
     """Lay the loop's data and length out from where a plan goes on."""
-    if not plan.untrained and (changes := _changed_data(plan.info, work, found.cursor)):
+    if not plan.untrained and (changes := _changed_data(found, plan.info, work, plan.level)):
         return _other_settings(found, changes)
+    if None not in (draws := {plan.info.data_draws, work.data_draws}) and len(draws) > 1:
+        reasons = [*plan.reasons, "the data draws random numbers of its own, which no seed decides"]
+        plan = replace(plan, level=max(plan.level, 2), reasons=reasons, replays=False)
     plan = _with_work(plan, work, found)
     if not plan.finished and (objection := work.objection(plan, found.entries)):
         return Refusal(objection)
@@ -144,7 +156,9 @@ def ends_within(found: Found, plan: Plan, target: Target) -> bool:
 
 def with_data(info: RunInfo, epoch: int, data: dict[str, Any]) -> RunInfo:
     """Record the data of an epoch, if it is not that of the epoch before."""
-    if info.data_in(epoch) == data:
+    before = info.data_in(epoch) or {}
+    # Once is enough to show that the samples change between epochs.
+    if before == data or (info.data_by_epoch and _order_of(before) == _order_of(data)):
         return info
     return replace(info, data_by_epoch={**info.data_by_epoch, str(epoch): data})
 
@@ -163,13 +177,32 @@ def _unsaid(old: RunInfo, new: RunInfo) -> dict[str, Any]:
     return {key: value for key, value in (old.settings or {}).items() if key in keys}
 
 
-def _changed_data(info: RunInfo, work: Work | None, cursor: Cursor) -> list[str]:
-    old = info.data_in(cursor.epoch)
-    if work is None or work.data is None or old is None:
+def _changed_data(found: Found, info: RunInfo, work: Work, level: int = 2) -> list[str]:
+    cursor, old, new = found.cursor, info.data_in(found.cursor.epoch), work.data
+    if new is None or old is None:
         return []
     if info.data_by_epoch and cursor.batch == 0 and str(cursor.epoch) not in info.data_by_epoch:
         return []  # this run changes its data between epochs, and this may be such a change
-    return list(differences(recognised(old, work.data), work.data, "data"))
+    finished = found.record is not None and found.record.finished
+    # Where the hashes cannot decide, the step that is redone does, and a stream's own checksum.
+    varies = info.data_by_epoch or (work.by_epoch and cursor.epoch > 0)
+    ignored: Sequence[str] = _HASHES if varies or (new.get("stream") and not finished) else ()
+    ignored = CONTENT if found.step in info.accepted else ignored
+    old, new = (_order_of(each, ignored) for each in (recognised(old, new), new))
+    changes = list(differences(old, new, "data"))
+    bits = {info.data_bits, work.data_bits}
+    if not (changes or ignored) and level == 1 and None not in bits and len(bits) > 1:
+        return ["data.content differs in some of its numbers"]
+    return changes
+
+
+def _order_of(data: Mapping[str, Any], ignored: Sequence[str] = _HASHES) -> dict[str, Any]:
+    return {key: value for key, value in data.items() if key not in ignored}
+
+
+def without_hashes(work: Work) -> Work:
+    """For data that is part of the state, and so is meant to change."""
+    return replace(work, data=work.data and _order_of(work.data), data_bits=None, data_draws=None)
 
 
 def _resume(found: Found, record: CheckpointRecord, old: RunInfo, new: RunInfo) -> Plan:
@@ -211,7 +244,7 @@ def _with_work(plan: Plan, work: Work, found: Found) -> Plan:
         if info.origin and info.starts_at(plan.step):
             cursor, warning = place_in_data(cursor, info.origin, work.data, work.steps_in)
             info = replace(info, surplus_steps=surplus_steps(plan.step, cursor, work.steps_in))
-        info = with_data(_with_recognised(info, work.data), cursor.epoch, work.data)
+        info = _with_samples(info, work, cursor, accepted=plan.step in info.accepted)
 
     target, was_finished = work.target, plan.action == "finished"
     total = target.total_steps(work.steps_ahead or work.steps_in, info.surplus_steps)
@@ -229,6 +262,18 @@ def _with_work(plan: Plan, work: Work, found: Found) -> Plan:
         extends=extends,
         warnings=[warning] if warning else [],
     )
+
+
+def _with_samples(info: RunInfo, work: Work, cursor: Cursor, *, accepted: bool) -> RunInfo:
+    assert work.data is not None
+    data = work.data
+    if accepted and not info.data_by_epoch:
+        info = info.with_settings({"data": data})
+    elif work.by_epoch and cursor.epoch > 0:  # the hashes that are on record are the first epoch's
+        data = _order_of(data) | {k: v for k, v in (info.data_in(0) or {}).items() if k in _HASHES}
+        return with_data(_with_recognised(info, data), cursor.epoch, data)
+    info = replace(info, data_bits=work.data_bits, data_draws=work.data_draws)
+    return with_data(_with_recognised(info, data), cursor.epoch, data)
 
 
 def _with_recognised(info: RunInfo, data: dict[str, Any]) -> RunInfo:
@@ -278,6 +323,11 @@ def _other_settings(found: Found, changes: list[str]) -> Refusal:
         listed.append(f"  and {len(changes) - len(listed)} more")
     if any(change.startswith("data.fingerprint") for change in changes):
         listed.append('If the rows are the same, name the data set: dataset.surefoot_id = "v1".')
+    if any(change.startswith(tuple(f"data.{key} " for key in CONTENT)) for change in changes):
+        listed.append(
+            "The samples have changed. If the script draws or shuffles them, set a seed before "
+            f"that. To go on with them as they are, run `surefoot accept {found.location}`."
+        )
     if any(change.startswith("data.subset") for change in changes):
         listed.append("A random split must be the same on each start: set a seed before it.")
     return Refusal(

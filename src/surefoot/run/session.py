@@ -31,6 +31,7 @@ from surefoot.checkpoint.writer import Unsound
 from surefoot.convert import tokenizer
 from surefoot.convert.pretrained import describe
 from surefoot.data import PLAN_VERSION, Batch, Cursor, Purpose, Target, reseed
+from surefoot.data.identity import Description
 from surefoot.data.seeds import deterministic_kernels
 from surefoot.engines import Engine
 from surefoot.errors import Stopped, SurefootError
@@ -42,7 +43,7 @@ from surefoot.redaction import redacted
 from surefoot.run import resume
 from surefoot.run.checks import Checks
 from surefoot.run.control import Control, Requests
-from surefoot.run.lapses import Rebinding
+from surefoot.run.lapses import Rebinding, holds_any
 from surefoot.run.log import RunLog
 from surefoot.run.observer import observer
 from surefoot.run.options import Options
@@ -168,8 +169,13 @@ class Session:
         return resume.ends_within(self._found, self._plan, target)
 
     def _of_first(self, work: Work) -> Work:
-        """A stream's description may differ by process."""
-        return replace(work, data=self._world.broadcast(work.data))
+        """With the first process's account of the data, as a stream's may differ by process."""
+        if isinstance(data := work.data, Description):
+            work = replace(work, data=dict(data), data_bits=data.bits, data_draws=data.draws)
+            if holds_any(self.checkpoints.state, data.sources):
+                work = resume.without_hashes(work)
+        told = {name: getattr(work, name) for name in ("data", "data_bits", "data_draws")}
+        return replace(work, **self._world.broadcast(told))
 
     def _adopt(self, plan: Plan | Refusal) -> Plan:
         for refusal in filter(
@@ -290,7 +296,7 @@ class Session:
 
     def change_data(self, data: dict[str, Any]) -> None:
         """Record the data of the epoch that is about to begin, for a loop that changes it."""
-        info = resume.with_data(self.info, self.cursor.epoch, self._world.broadcast(data))
+        info = resume.with_data(self.info, self.cursor.epoch, self._world.broadcast(dict(data)))
         if info is not self.info:
             self.info = info
             self._write_info()

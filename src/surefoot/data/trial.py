@@ -1,0 +1,108 @@
+"""Loading a batch on trial, to learn about the data, in a fork that leaves the data as it was."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import stat
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+from surefoot import lifetime
+from surefoot.data.content import Content
+from surefoot.data.seeds import GENERATORS, generator_state
+
+_SECONDS = 10.0
+_MOST_OBJECTS = 2000
+
+
+class Trial(NamedTuple):
+    """Both are None if the batch could not be loaded in time."""
+
+    batch: str | None = None
+    """Its rounded hash, if loading it twice gave the same."""
+    draws: str | None = None
+    """If the data has random numbers or a memory of its own, a hash of how those begin. It is the
+    same at every start, unless the data seeds itself from the clock or the system."""
+
+
+def trial(load: Callable[[], Any], *holders: Any) -> Trial:
+    """`load` seeds the global generators and gives a batch. `holders` may keep their own."""
+    if sys.platform != "linux":  # elsewhere a fork is not safe
+        return Trial()
+    reading, writing = os.pipe()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+    except OSError:  # memory is short
+        child = -1
+    if child == 0:
+        try:
+            lifetime.ask_kernel()
+            _isolate(keep=writing)
+            torch.set_num_threads(1)  # as in a worker: the parent's pool of threads is gone
+            os.write(writing, json.dumps(_load_twice(load, holders)).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    try:
+        poller = select.poll()
+        poller.register(reading)
+        answer = os.read(reading, 256) if poller.poll(1000 * _SECONDS) else b""
+    finally:
+        os.close(reading)
+        if child > 0:
+            with contextlib.suppress(OSError):  # the script may reap all of its children itself
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
+    return Trial(*json.loads(answer or "[]"))
+
+
+def _isolate(keep: int) -> None:
+    """A fork shares each open file's position, and each connection, with its parent."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for fd in {*map(int, os.listdir("/proc/self/fd"))} - {keep, nothing}:
+        with contextlib.suppress(OSError):
+            own = nothing
+            if stat.S_ISREG(os.fstat(fd).st_mode) and fd > 2:
+                own = os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+                os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(own, fd)
+
+
+def _load_twice(load: Callable[[], Any], holders: tuple[Any, ...]) -> Trial:
+    # A rare augmentation may show in neither batch, but its generator is there to be seen.
+    states = [generator_state(each) for each in _generators(holders)]
+    first, second = Content(), Content()
+    first.add(load())
+    second.add(load())
+    if first.bits == second.bits and not states:
+        return Trial(batch=first.rounded)
+    first.add(states)
+    return Trial(draws=first.bits)
+
+
+def _generators(holders: tuple[Any, ...]) -> Iterator[Any]:
+    pending = deque(holders)
+    seen: set[int] = set()
+    while pending and len(seen) < _MOST_OBJECTS:
+        if id(item := pending.popleft()) in seen or isinstance(item, type | ModuleType):
+            continue
+        seen.add(id(item))
+        if isinstance(item, GENERATORS):
+            with contextlib.suppress(NotImplementedError):  # SystemRandom has no state
+                generator_state(item)
+                yield item
+        elif isinstance(item, list | tuple):
+            pending += item[:32]
+        elif isinstance(item, dict):
+            pending += list(item.values())[:64]
+        elif isinstance(fields := getattr(item, "__dict__", None), dict):
+            pending += fields.values()

@@ -1,0 +1,156 @@
+"""Other samples are another run, and the same samples are the same run."""
+
+import os
+
+import numpy as np
+import pytest
+import torch
+from support.training import Crash
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
+
+import surefoot
+
+SIZE = 3000
+X = torch.randn(SIZE, 2, generator=torch.Generator().manual_seed(0))
+Y = (X[:, 0] > 0).long()
+
+
+class Own(Dataset):
+    def __init__(self, x, y):
+        self.x, self.labels, self.seen = x.numpy(), y.tolist(), [None] * len(y)
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        self.seen[index] = True
+        return self.x[index], self.labels[index]
+
+
+class Hidden(Dataset):
+    """Its samples are nowhere to be seen, as if they were in files."""
+
+    def __init__(self, x, y):
+        self.read = lambda index: (x[index], y[index])
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        return self.read(index)
+
+
+class Stream(IterableDataset):
+    def __init__(self, x, y):
+        self.read = lambda: zip(x, y, strict=True)
+
+    def __iter__(self):
+        return self.read()
+
+
+def table(x, y):
+    datasets = pytest.importorskip("datasets")
+    columns = {"x": x, "y": y, "text": [f"a {each}" for each in range(SIZE)]}
+    return datasets.Dataset.from_dict(columns).with_format("torch")
+
+
+IN_MEMORY = {
+    "tensors": TensorDataset,
+    "float labels": lambda x, y: TensorDataset(x, y.float()),
+    "measurements": lambda x, y: TensorDataset(x, y + 0.25),
+    "list": lambda x, y: list(zip(x, y, strict=True)),
+    "dicts": lambda x, y: [{"x": a, "y": b} for a, b in zip(x.tolist(), y.tolist(), strict=True)],
+    "own class": Own,
+    "table": table,
+}
+
+
+def train(folder, data, steps=2, crash_at=None, state=None, each=lambda: None):
+    with surefoot.Run(folder, state or {"s": {}}, seed=0, save_every=1, progress=False) as run:
+        for _ in run.batches(data, None if isinstance(data, DataLoader) else 4, steps=steps):
+            each()
+            if run.step == crash_at:
+                raise Crash
+    return run.step
+
+
+@pytest.mark.parametrize("loader", [False, True])
+@pytest.mark.parametrize("kind", IN_MEMORY)
+def test_one_corrected_label_in_memory_is_other_data(tmp_path, kind, loader):
+    def make(y):
+        data = IN_MEMORY[kind](X, y)
+        return DataLoader(data, 4, sampler=range(SIZE)) if loader else data
+
+    corrected = Y.clone()
+    corrected[1234] ^= 1
+    train(tmp_path, data := make(Y))
+    assert train(tmp_path, make(Y), 3) == 3 and train(tmp_path, data, 4) == 4
+    with pytest.raises(surefoot.SurefootError, match="surefoot accept"):
+        train(tmp_path, make(corrected), 4)
+
+
+@pytest.mark.parametrize("kind", [Hidden, Stream])
+def test_other_data_is_compared_by_a_batch_on_a_finished_run(tmp_path, kind):
+    train(tmp_path, kind(X, Y))
+    assert train(tmp_path, kind(X, Y)) == 2
+    with pytest.raises(surefoot.SurefootError, match=r"data\.batch was"):
+        train(tmp_path, kind(X, 1 - Y))
+
+
+@pytest.mark.parametrize("kind", [TensorDataset, Own, Hidden])
+def test_data_that_rounds_otherwise_on_another_machine_is_the_same(tmp_path, kind):
+    train(tmp_path, kind(X, Y))
+    torch.set_float32_matmul_precision("high")  # which makes the resume level 2
+    try:
+        assert train(tmp_path, kind(torch.nextafter(X, X + 1), Y), 3) == 3
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def test_files_may_be_staged_in_another_folder(tmp_path):
+    train(tmp_path, [f"/scratch/1/{n}.png" for n in range(8)])
+    assert train(tmp_path, [f"/scratch/2/{n}.png" for n in range(8)], 3) == 3
+    with pytest.raises(surefoot.SurefootError, match=r"data\.content"):
+        train(tmp_path, [f"/scratch/2/{n}.jpg" for n in range(8)], 3)
+
+
+def test_data_that_is_part_of_the_state_may_change(tmp_path):
+    def start(**options):
+        labels = Y.clone()
+        data, state = TensorDataset(X, labels), {"labels": labels}
+        return train(tmp_path, data, 4, state=state, each=lambda: labels.add_(1), **options)
+
+    with pytest.raises(Crash):
+        start(crash_at=2)
+    assert start() == 4
+
+
+@pytest.mark.parametrize("crash_at", [2, 3])
+def test_each_epoch_may_draw_its_own_samples(tmp_path, crash_at):
+    def start(crash_at=None):
+        with surefoot.Run(tmp_path, {"s": {}}, seed=0, save_every=1, progress=False) as run:
+            for _ in run.epochs(3):
+                for _ in run.batches(torch.randn(8, 2), 4):
+                    if run.step == crash_at:
+                        raise Crash
+        return run.step
+
+    with pytest.raises(Crash):
+        start(crash_at)
+    assert start() == 6
+
+
+def test_the_trial_leaves_the_data_and_its_open_file_as_they_were(tmp_path):
+    class Lines(IterableDataset):
+        def __init__(self):
+            self.fd, self.generator = os.open(path, os.O_RDONLY), np.random.default_rng(0)
+
+        def __iter__(self):
+            while byte := os.read(self.fd, 1):
+                yield byte[0], self.generator.random()
+
+    (path := tmp_path / "bytes").write_bytes(bytes(range(64)))
+    with surefoot.Run(tmp_path / "run", {"s": {}}, progress=False) as run:
+        ((numbers, draws),) = list(run.batches(Lines(), 4, steps=1))
+    assert numbers.tolist() == [0, 1, 2, 3]
+    assert draws.tolist() == np.random.default_rng(0).random(4).tolist()
