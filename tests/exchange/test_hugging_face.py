@@ -180,3 +180,46 @@ def test_importing_stays_offline(tmp_path, monkeypatch, config):
     surefoot.import_checkpoint(tmp_path, tmp_path / "run")
     assert not tried and not huggingface_hub.constants.HF_HUB_OFFLINE
     ex.assert_same(surefoot.load_weights(tmp_path / "run"), model)
+
+
+def test_a_wrapper_with_its_models_config_exports_that_model(tmp_path):
+    class Embedder(nn.Sequential):
+        config = property(lambda self: self[0].config)
+
+        def save_pretrained(self, path):
+            self[0].save_pretrained(path)
+
+    inner = tied()
+    train(tmp_path / "run", Embedder(inner), call=inner)
+    out = surefoot.export(tmp_path / "run", tmp_path / "model")
+    ex.assert_same(transformers.AutoModelForCausalLM.from_pretrained(out), inner)
+
+
+@pytest.mark.parametrize(
+    ("norm", "message"),
+    [(nn.Sequential(nn.RMSNorm(8)), "lacks model.norm.weight"), (nn.PReLU(), r"is \[1\], and not")],
+)
+def test_a_model_that_its_config_no_longer_describes_is_refused(tmp_path, norm, message):
+    model = tied()
+    model.model.norm = norm
+    train(tmp_path / "run", model)
+    with pytest.raises(surefoot.SurefootError, match=message):
+        surefoot.export(tmp_path / "run", tmp_path / "model")
+    model.load_state_dict(load_file(surefoot.export(tmp_path / "run", tmp_path / "w.safetensors")))
+
+
+def test_an_adapter_brings_the_weights_that_were_unfrozen_beside_it(tmp_path):
+    model = peft.get_peft_model(tied(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    model.base_model.model.model.norm.requires_grad_(True)
+    train(tmp_path / "run", model)
+    out = surefoot.export(tmp_path / "run", tmp_path / "adapter")
+    ex.assert_same(peft.PeftModel.from_pretrained(tied(), out), model)
+
+
+def test_an_adapter_of_the_users_is_not_left_to_hide_the_export(tmp_path):
+    adapted = peft.get_peft_model(tied(), peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    adapted.save_pretrained(tmp_path / "out")
+    train(tmp_path / "run", tied())
+    with pytest.raises(surefoot.SurefootError, match="would apply that adapter"):
+        surefoot.export(tmp_path / "run", tmp_path / "out", overwrite=True)
+    assert not (tmp_path / "out" / "config.json").exists()

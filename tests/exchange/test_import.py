@@ -317,3 +317,33 @@ def test_a_diverged_checkpoint_is_refused_but_a_mask_is_not(tmp_path, out):
     with surefoot.Run(out, {"model": model}, progress=False) as run:
         list(run.steps(1))
     assert surefoot.load_weights(out)["mask"].tolist() == [0, -torch.inf]
+
+
+@pytest.mark.parametrize("counted_from", [0, 1])
+@pytest.mark.parametrize("names", [("state_dict",), ("model", "global_step")])
+def test_a_file_that_only_looks_like_a_known_one_goes_by_its_count(
+    tmp_path, out, names, counted_from
+):
+    old = ex.plain(ex.one_group, ex.decay, steps=ex.EPOCH_STEPS + 2)
+    fields = dict(zip(names, (old.model.state_dict(), old.step), strict=False))
+    fields |= {"optimizer": old.optimizer.state_dict(), "scheduler": old.scheduler.state_dict()}
+    torch.save({"epoch": 1 + counted_from, **fields}, tmp_path / "checkpoint.pth")
+    surefoot.import_checkpoint(tmp_path / "checkpoint.pth", out)
+    ex.advance(old, 2)
+    new = ex.plain(ex.one_group, ex.decay, seed=1)
+    ex.under_run(out, new, old.step)
+    ex.assert_same(new.model, old.model)
+
+
+@pytest.mark.parametrize("epoch", [1, 2])
+def test_a_scheduler_that_counts_epochs_places_an_optimizer_with_no_count(tmp_path, out, epoch):
+    model = nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    state = {"optimizer": optimizer, "scheduler": lr_scheduler.StepLR(optimizer, 30)}
+    fields = {name: each.state_dict() for name, each in state.items()}
+    fields["scheduler"]["last_epoch"] = 2
+    torch.save({"epoch": epoch, "state_dict": model.state_dict(), **fields}, tmp_path / "old.pth")
+    surefoot.import_checkpoint(tmp_path / "old.pth", out)
+    with surefoot.Run(out, {"model": model, **state}, progress=False) as run:
+        epochs = [run.epoch for _ in run.batches(torch.ones(5, 1), batch_size=1, epochs=3)]
+    assert epochs == [2] * 5

@@ -70,7 +70,7 @@ def describe(model: Any) -> dict[str, Any] | None:
     found: dict[str, Any] = {}
     for path, module in model.named_modules() if isinstance(model, nn.Module) else ():
         # By class: wrappers pass attribute look-ups on to what they wrap.
-        if hasattr(type(module), "save_pretrained"):
+        if hasattr(type(module), "save_pretrained") and not _borrows_config(module):
             prefix = bare_key(model, f"{path}.weight").removesuffix("weight").lstrip(".")
             if not any(prefix.startswith(outer) for outer in found):
                 found[prefix] = module
@@ -86,13 +86,23 @@ def describe(model: Any) -> dict[str, Any] | None:
         return None
 
 
+def _borrows_config(module: nn.Module) -> bool:
+    """A SentenceTransformer has its encoder's config, which does not describe its own keys."""
+    libraries = ("transformers.", "peft.")
+    is_theirs = any(kind.__module__.startswith(libraries) for kind in type(module).__mro__)
+    return not is_theirs and hasattr(getattr(module, "config", None), "to_json_string")
+
+
 def _described(prefix: str, module: Any) -> dict[str, Any] | None:
     adapters = getattr(module, "peft_config", None)
     if isinstance(adapters, dict) and adapters:
         configs = {name: _text(config.to_dict()) for name, config in adapters.items()}
         # transformers can hold adapters itself, and saves them under PEFT's own prefix.
         inside = "" if hasattr(type(module), "get_base_model") else "base_model.model."
-        return {"prefix": prefix, "adapters": configs, "adapter_prefix": inside}
+        trained = (bare_key(module, k) for k, p in module.named_parameters() if p.requires_grad)
+        others = [key for key in trained if not adapters.keys() & key.split(".")]
+        described = {"prefix": prefix, "adapters": configs, "adapter_prefix": inside}
+        return described | ({"also_trained": others} if others else {})
     config = getattr(module, "config", None)
     if not hasattr(config, "to_json_string"):
         return None

@@ -5,7 +5,7 @@ A third way to load, for a run's first checkpoint, is in `warm_start.py`.
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,9 @@ from surefoot.convert.importing import keys
 from surefoot.convert.importing.files import stored
 from surefoot.convert.importing.reading import read_checkpoint
 from surefoot.errors import SurefootError, nearest
+from surefoot.folder.branch import run_in
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.live import held, read_current
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.stages import holds_run
 from surefoot.group import Group
@@ -36,9 +38,9 @@ def load_weights(
     """The tensors of one entry, on the CPU, under the bare model's own keys.
 
     `which` is "last", "best" or a kept step. Tensors that the run stores by hash alone
-    (`frozen="reference"`) are left out.
+    (`frozen="reference"`) are left out. A folder of several runs means the one that started last.
     """
-    with _open_run(RunFolder(folder), which, Group(), entry) as (saved, _):
+    with _open_run(run_in(folder), which, Group(), entry) as (saved, _):
         return {key: value.read() for key, value in _readable(saved).items()}
 
 
@@ -53,10 +55,7 @@ def open_weights(
     if isinstance(source, Mapping):
         weights = source
     elif holds_run(source):
-        with _open_run(RunFolder(os.path.expanduser(source)), which, group or Group()) as (
-            saved,
-            _,
-        ):
+        with _open_run(run_in(source), which, group or Group()) as (saved, _):
             yield _readable(saved)
         return
     elif which != "last":
@@ -71,11 +70,22 @@ def _open_run(
     folder: RunFolder, which: str | int, group: Group, entry: str = "model", *, own: bool = False
 ) -> Iterator[tuple[dict[str, Any], Manifest]]:
     """One entry, verified and still on disk: the first process's, or else this one's `own`."""
-    manifest = group.first(lambda: folder.resolve(which))
-    group.first(lambda: folder.verify(manifest))
-    with open_entries(
-        folder, manifest, saved_rank(folder, manifest, group) if own else 0
-    ) as entries:
+    with ExitStack() as stack:
+
+        def verified(chosen: list[Manifest]) -> tuple[RunFolder, Manifest]:
+            stack.close()  # what an earlier try held
+            view = stack.enter_context(held(folder, *chosen))
+            if group.size > 1:
+                # If it is still there after every process has opened it, none came too late.
+                group.each(lambda: folder.manifest(chosen[0].step).step)
+            group.first(lambda: view.verify(chosen[0]))
+            return view, chosen[0]
+
+        view, manifest = read_current(
+            folder, lambda: [folder.resolve(which)], verified, group.first
+        )
+        rank = saved_rank(folder, manifest, group) if own else 0
+        entries = stack.enter_context(open_entries(view, manifest, rank))
         yield pick(entries, entry, folder.location), manifest
 
 

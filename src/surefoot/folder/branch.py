@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from surefoot.arguments import count
-from surefoot.errors import SurefootError, nearest
+from surefoot.errors import StorageError, SurefootError, nearest
 from surefoot.folder.amendments import (
     COOLDOWN,
     Amendment,
@@ -16,9 +16,17 @@ from surefoot.folder.amendments import (
     require_amendable,
 )
 from surefoot.folder.folder import RunFolder, stored_info
+from surefoot.folder.live import held, read_current
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import Origin, RunInfo
-from surefoot.folder.stages import Location, read_stages, stage_location, started, write_stages
+from surefoot.folder.stages import (
+    Location,
+    read_stages,
+    runs_in,
+    stage_location,
+    started,
+    write_stages,
+)
 from surefoot.redaction import redacted
 from surefoot.storage import layout
 from surefoot.storage.store import explained
@@ -45,26 +53,51 @@ def branch(
     if staged is None:
         if stage is not None:
             raise SurefootError(f"{os.fspath(folder)} is a single run, so it has no stages.")
-        parent = RunFolder(folder)
-        return _branch(parent, parent.resolve(step), RunFolder(out), cooldown)
+        return _branch_current(RunFolder(folder), step, RunFolder(out), cooldown)
 
     names = staged["stages"]
     stage = stage or last_started(folder, names)
     if stage not in names:
         raise SurefootError(f"{os.fspath(folder)} has no stage {stage!r}. {nearest(stage, names)}")
     parent = RunFolder(stage_location(folder, stage))
-    manifest = parent.resolve(step)
+    parent.resolve(step)  # refused before anything is written
     if read_stages(out) is not None:
         raise _occupied(os.fspath(out))
     write_stages(out, names, staged["extra"])
     for name in names[: names.index(stage)]:
         _copy(RunFolder(stage_location(folder, name)), RunFolder(stage_location(out, name)))
-    return _branch(parent, manifest, RunFolder(stage_location(out, stage)), cooldown)
+    return _branch_current(parent, step, RunFolder(stage_location(out, stage)), cooldown)
 
 
 def last_started(folder: Location, names: list[str]) -> str:
     begun = [name for name in names if started(RunFolder(stage_location(folder, name)))]
     return (begun or names)[-1]
+
+
+def run_in(location: Location) -> RunFolder:
+    """The run that a location means to a reader.
+
+    Of a folder of several runs, that is the one that started last. A folder that only holds a run
+    or such a folder, as a framework's output folder does, stands for what it holds.
+    """
+    location = os.path.expanduser(location)
+    found, *others = runs_in(location)
+    if others:
+        listed = ", ".join([found, *others][:8]) + (", ..." if len(others) > 7 else "")
+        raise SurefootError(f"{location} holds several runs. Name one of them: {listed}")
+    if staged := read_stages(found):
+        found = stage_location(found, last_started(found, staged["stages"]))
+    return RunFolder(found)
+
+
+def _branch_current(
+    parent: RunFolder, which: int | str, child: RunFolder, cooldown: int | None
+) -> int:
+    def from_held(chosen: list[Manifest]) -> int:
+        with held(parent, *chosen) as view:
+            return _branch(view, chosen[0], child, cooldown)
+
+    return read_current(parent, lambda: [parent.resolve(which)], from_held)
 
 
 def _branch(parent: RunFolder, manifest: Manifest, child: RunFolder, cooldown: int | None) -> int:
@@ -152,6 +185,10 @@ def _copy(source: RunFolder, target: RunFolder) -> None:
                 with explained("copy", source.store.path(name)), kept.source() as lines:
                     target.store.replace(name, lines.chunks, lines.size)
         for step in reversed(source.steps()):
-            source.copy_step(source.manifest(step), target)
+            try:
+                source.copy_step(source.manifest(step), target)
+            except StorageError:
+                if step in source.steps():  # otherwise its job has just pruned it
+                    raise
     finally:
         target.release()

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from surefoot.errors import Damage
+from surefoot.errors import Damage, StorageError
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.live import held, is_gone
 from surefoot.folder.stages import Location, read_stages, stage_location, started
 from surefoot.storage.layout import CHECKPOINTS, INFO, step_path
 
@@ -48,25 +49,32 @@ def _verify_run(folder: RunFolder, prefix: str, verdict: Verdict) -> None:
         message = f"{folder.location} has no sound checkpoint: all were set aside as damaged."
         found.append(Damage(message, CHECKPOINTS))
     for step in steps:
-        size, damages = _verify_step(folder, step)
+        if (checked := _verify_step(folder, step)) is None:
+            continue
+        size, damages = checked
+        found += damages
         if not damages:
             verdict.sound.append(prefix + step_path(step))
             verdict.size += size
-        elif step in folder.steps():  # otherwise a live run has just deleted it
-            found += damages
     verdict.damage += [Damage(str(damage), prefix + damage.file) for damage in found]
 
 
-def _verify_step(folder: RunFolder, step: int) -> tuple[int, list[Damage]]:
+def _verify_step(folder: RunFolder, step: int) -> tuple[int, list[Damage]] | None:
+    """Its size and its damage, or None if a live run has deleted it meanwhile."""
     try:
         manifest = folder.manifest(step)
     except Damage as damage:
-        return 0, [damage]
+        return (0, [damage]) if step in folder.steps() else None
     damages = []
-    for file in manifest.files:
-        try:
-            folder.verify(manifest, [file])
-        except Damage as damage:
-            damages.append(damage)
-        folder.store.drop_copies()  # so that one file at a time takes room on this machine
+    with held(folder, manifest) as view:
+        for file in manifest.files:
+            try:
+                view.verify(manifest, [file])
+            except StorageError as error:
+                if is_gone(folder, manifest):
+                    return None
+                if not isinstance(error, Damage):
+                    raise
+                damages.append(error)
+            folder.store.drop_copies()  # so that one file at a time takes room on this machine
     return sum(record.size for record in manifest.files.values()), damages

@@ -17,11 +17,11 @@ from torch import Tensor
 from surefoot.convert import tokenizer
 from surefoot.convert.exporting import formats, inventory, selection, template
 from surefoot.errors import StorageError, SurefootError, nearest
-from surefoot.folder.branch import last_started
+from surefoot.folder.branch import run_in
 from surefoot.folder.folder import RunFolder, stored_info
+from surefoot.folder.live import held, read_current
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import BestSteps, RunInfo
-from surefoot.folder.stages import read_stages, stage_location
 from surefoot.storage.layout import CHECKPOINTS
 
 log = logging.getLogger("surefoot")
@@ -64,29 +64,39 @@ def export(
     name, info = os.path.expanduser(out), _checked(info)
     if not name or "://" in name:
         raise SurefootError(f"Cannot export to {name!r}. Give a path on this machine.")
-    run = _run(folder)
-    manifests = [run.resolve("last" if which is None else which)]
-    if average is not None:
-        manifests = selection.best(run, average)
-    path = Path(template.fill(name, _fields(manifests[0]) | info))
+    run = run_in(folder)
+    if run.location != os.path.expanduser(folder):
+        log.info("Taking the run %s. For another, name its folder.", run.location)
+    run.require_run()
     model = (stored_info(run) or RunInfo()).export if entry == "model" else None
     publisher = publisher_of(run.location) if entry == "model" else Publisher()
-    kind = _format(format, name, path, model or publisher.folder)
-    _check_vacant(path, kind, overwrite, run)
 
-    with _placed(path) as partial:
-        weights, absent = selection.read(run, manifests, entry, partial.parent, fp32=fp32)
-        if absent:
-            _note_absent(len(absent), run, model if kind == "folder" else None)
-        if publisher.merge and kind != "folder":
-            weights = publisher.merge(weights)
-        if kind == "folder":
-            _write_folder(partial, run, weights, info, model, publisher)
-        elif kind == "torch":
-            formats.write_torch(partial, weights, info)
-        else:
-            formats.write_safetensors(partial, weights, {**publisher.notes, **info})
-        del weights  # NFS would keep their file, and with it the scratch folder
+    def choose() -> list[Manifest]:
+        if average is not None:
+            return selection.best(run, average)
+        return [run.resolve("last" if which is None else which)]
+
+    def write(manifests: list[Manifest]) -> tuple[list[Manifest], Path, str]:
+        path = Path(template.fill(name, _fields(manifests[0]) | info))
+        kind = _format(format, name, path, model or publisher.folder)
+        _check_vacant(path, kind, overwrite, run)
+        with held(run, *manifests) as view, _placed(path) as partial:
+            weights, absent = selection.read(view, manifests, entry, partial.parent, fp32=fp32)
+            if absent:
+                _note_absent(len(absent), run, model if kind == "folder" else None)
+            if publisher.merge and kind != "folder":
+                weights = publisher.merge(weights)
+            if kind == "folder":
+                _write_folder(partial, run, weights, info, model, publisher)
+                inventory.refuse_shadowed(path, partial)
+            elif kind == "torch":
+                formats.write_torch(partial, weights, info)
+            else:
+                formats.write_safetensors(partial, weights, {**publisher.notes, **info})
+            del weights  # NFS would keep their file, and with it the scratch folder
+        return manifests, path, kind
+
+    manifests, path, kind = read_current(run, choose, write)
     steps = ", ".join(str(manifest.step) for manifest in manifests)
     log.info("Exported %s %s.", "the mean of steps" if len(manifests) > 1 else "step", steps)
     best = (manifests[0].record.best or BestSteps()).scores
@@ -120,28 +130,22 @@ def _write_folder(
     publisher: Publisher,
 ) -> None:
     path.mkdir()
-    has_tokenizer, published = tokenizer.unpack(run, path), False
+    has_tokenizer = tokenizer.unpack(run, path)
     if publisher.folder:
         try:
             publisher.folder(path, weights)
-            published = True
         except SurefootError as error:  # such as a base model that has moved
-            log.warning("%s So the export has only what the run folder holds.", error)
-    if not published:
+            raise SurefootError(
+                f"{error} Without it, an export can hold the weights only: give it a name that "
+                "ends in .safetensors."
+            ) from error
+    else:
         formats.write_folder(path, weights, info, model)
         if model and not has_tokenizer:
             log.info("The run has no tokenizer to export. Run and Trainer store one: tokenizer=.")
     if info:
         formats.write_json(path / formats.INFO, info)
     inventory.write(path)
-
-
-def _run(location: str | os.PathLike[str]) -> RunFolder:
-    if staged := read_stages(location):
-        stage = last_started(location, staged["stages"])
-        log.info("Taking the stage %s. For another, name its sub-folder.", stage)
-        location = stage_location(location, stage)
-    return RunFolder(location)
 
 
 def _checked(info: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -65,6 +65,8 @@ def _write_transformers(path: Path, weights: dict[str, Tensor], model: Mapping[s
         if skeleton is None:  # the user's own class, whose keys transformers leaves alone
             write_safetensors(path / "model.safetensors", weights, {})
         else:
+            if "quantization_config" not in config:  # whose tensors have other names and shapes
+                _require_fit(model["class"], skeleton.state_dict(), weights)
             # Its own writer knows which keys to rename, to split and to leave to their ties.
             skeleton.save_pretrained(path, state_dict=dict(weights))
     floats = [t for t in weights.values() if t.is_floating_point()]
@@ -74,12 +76,32 @@ def _write_transformers(path: Path, weights: dict[str, Tensor], model: Mapping[s
         write_json(path / "generation_config.json", json.loads(model["generation"]))
 
 
+def _require_fit(name: str, expected: Weights, weights: Weights) -> None:
+    """`from_pretrained` gives random values to whatever it does not find under its own names."""
+    resized = [key for key, t in expected.items() if weights.get(key, t).shape != t.shape]
+    missing, extra = sorted(expected.keys() - weights), sorted(weights.keys() - expected)
+    if resized:
+        key = resized[0]
+        cause = f"{key} is {list(weights[key].shape)}, and not {list(expected[key].shape)}"
+    elif missing and extra:  # either alone is harmless, as in a BERT without its pooler
+        cause = f"it has {extra[0]}, and lacks {missing[0]}"
+    else:
+        return
+    raise SurefootError(
+        f"from_pretrained would not load the trained weights, as the model is not the {name} that "
+        f"its config describes: {cause}. Export a .safetensors file, and load that into the model "
+        "as your script builds it."
+    )
+
+
 def _write_adapters(path: Path, weights: Weights, model: Mapping[str, Any]) -> None:
     for name, text in model["adapters"].items():
         config = json.loads(text)
         own = _adapter_weights(weights, name, config)
         if not own:
             continue  # frozen, and stored by hash alone
+        # PEFT loads any of the model's keys, though it would not save these itself.
+        own |= {key: weights[key] for key in model.get("also_trained", ()) if key in weights}
         # As PEFT does, except that an only adapter needs no folder of its own.
         alone = name == "default" or len(model["adapters"]) == 1
         folder = path if alone else path / re.sub(r"[^\w-]", "_", name)

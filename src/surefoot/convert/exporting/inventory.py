@@ -9,6 +9,7 @@ from pathlib import Path
 
 import xxhash
 
+from surefoot.errors import SurefootError
 from surefoot.storage.store import CHUNK_BYTES
 
 log = logging.getLogger("surefoot")
@@ -28,6 +29,18 @@ def write(folder: Path) -> None:
     if list(files) != ["model.safetensors"]:
         listed = {name: _checksum(file) for name, file in files.items()}
         (folder / NAME).write_text(json.dumps(listed, indent=2) + "\n", encoding="utf-8")
+
+
+def refuse_shadowed(folder: Path, export: Path) -> None:
+    """`from_pretrained` opens an adapter that it finds, in place of the model beside it."""
+    adapter = folder / "adapter_config.json"
+    if not adapter.is_file() or (export / adapter.name).exists():
+        return
+    if (export / "config.json").exists() and _read(folder).get(adapter.name) != _checksum(adapter):
+        raise SurefootError(
+            f"{adapter} would stay, and from_pretrained would apply that adapter to the exported "
+            "model. Move it away, or choose another folder."
+        )
 
 
 def remove_stale(folder: Path, current: Collection[Path]) -> None:

@@ -24,13 +24,19 @@ def best(folder: RunFolder, count: int) -> list[Manifest]:
     if type(count) is not int or count < 1:
         raise SurefootError(f"average is a number of checkpoints, at least 1, not {count!r}.")
     folder.resolve("best")
-    steps = [step for step, _ in (folder.resolve("last").record.best or BestSteps()).scores]
-    if len(steps) < count:
-        raise SurefootError(
-            f"{folder.location} keeps only its best {len(steps)}, so the best {count} cannot be "
-            f"averaged. Train with keep_best={count}, and evaluate at least that often."
-        )
-    return [folder.resolve(step) for step in steps[:count]]
+    while True:
+        last = folder.resolve("last")
+        steps = [step for step, _ in (last.record.best or BestSteps()).scores]
+        if len(steps) < count:
+            raise SurefootError(
+                f"{folder.location} keeps only its best {len(steps)}, so the best {count} cannot "
+                f"be averaged. Train with keep_best={count}, and evaluate at least that often."
+            )
+        try:
+            return [folder.resolve(step) for step in steps[:count]]
+        except SurefootError:
+            if folder.steps()[-1:] == [last.step]:  # otherwise a live run has found a better one
+                raise
 
 
 def read(

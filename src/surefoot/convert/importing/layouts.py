@@ -44,11 +44,10 @@ def _reader(fields: Fields, path: Path) -> Callable[[Fields, Path], Old]:
     lightning = {"pytorch-lightning_version", "optimizer_states", "lr_schedulers", "loops"}
     if "state_dict" in fields and fields.keys() & lightning:
         return _lightning
-    if "model" in fields and ("best_value" in fields or {"global_step", "epoch"} <= fields.keys()):
+    # Any script may use these two trainers' other names, and count its epochs in another way.
+    if {"model", "best_value"} <= fields.keys():
         return _saprot
-    if {"state_dict", "epoch"} <= fields.keys() and (
-        path.suffix == ".pb" or fields.keys() == {"state_dict", "epoch", "optimizer", "scheduler"}
-    ):
+    if {"state_dict", "epoch"} <= fields.keys() and path.suffix == ".pb":
         return _funasr
     return _other
 
@@ -76,9 +75,7 @@ def _without_language_head(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def _saprot(fields: Fields, path: Path) -> Old:
-    old = Old("a SaProt checkpoint", _weights(fields, path, "model"))
-    if "best_value" in fields:  # any script may use the other names, and group as it likes
-        old.groupings = ("one", "by name")
+    old = Old("a SaProt checkpoint", _weights(fields, path, "model"), groupings=("one", "by name"))
     _training(old, _first(fields, _OPTIMIZER), _first(fields, _SCHEDULER))
     old.step = whole_number(fields.pop("global_step", None))
     old.epoch = whole_number(fields.pop("epoch", None))
@@ -134,9 +131,7 @@ def _funasr_1(fields: Fields, path: Path) -> Old:
 
 
 def _funasr(fields: Fields, path: Path) -> Old:
-    old = Old("a FunASR checkpoint", _weights(fields, path, "state_dict"))
-    if path.suffix == ".pb":  # any script may use these names, and group as it likes
-        old.groupings = ("one",)
+    old = Old("a FunASR checkpoint", _weights(fields, path, "state_dict"), groupings=("one",))
     _training(old, fields.pop("optimizer", None), fields.pop("scheduler", None))
     if (finished := whole_number(fields.pop("epoch"))) is not None:
         old.epoch, old.batch = finished + 1, 0
@@ -215,6 +210,10 @@ def _other(fields: Fields, path: Path) -> Old:
     counted = updates(old.optimizers.get(""))
     if old.step is None:
         _count_steps(old)
+        if counted is None and old.step and _counts_epochs(old.step, fields.get("epoch")):
+            del fields["epoch"]
+            old.epoch, old.batch = old.step, 0
+            old.notes.append("The scheduler counts epochs, so that many are taken to be finished.")
     elif counted is not None and counted != old.step:
         # The field may count batches, or start again each epoch. A scheduler breaks the tie.
         match old.schedulers.get(""):
@@ -225,6 +224,11 @@ def _other(fields: Fields, path: Path) -> Old:
         if wrong:
             _use_count(old, counted)
     return old
+
+
+def _counts_epochs(count: int, epoch: Any) -> bool:
+    """A file's epoch is either the number that are finished, or the last of them from 0."""
+    return whole_number(epoch) in (count, count - 1)
 
 
 def _training(old: Old, optimizer: Any, scheduler: Any) -> None:
