@@ -19,6 +19,7 @@ from surefoot.errors import Damage, SurefootError
 from surefoot.folder.folder import RunFolder, reached, stored_info
 from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import holds_run, read_stages, stage_location, started, write_stages
+from surefoot.redaction import REDACTED, redacted
 from surefoot.storage import layout, ownership
 from surefoot.storage.store import explained
 
@@ -27,7 +28,15 @@ if TYPE_CHECKING:
 
     from surefoot.group import Group
 
-__all__ = ["JobFolder", "holds_run", "read_weights", "seconds", "without_code"]
+__all__ = [
+    "JobFolder",
+    "holds_run",
+    "read_weights",
+    "redacted",
+    "seconds",
+    "without_code",
+    "without_redacted",
+]
 
 _SEAL_BYTES = 32
 
@@ -38,6 +47,19 @@ def read_weights(source: str | os.PathLike[str]) -> dict[str, "Tensor"]:
 
     with open_weights(source) as weights:
         return {key: value.read() for key, value in weights.items()}
+
+
+def without_redacted(stored: Any) -> Any:
+    """Stored settings without those that held a secret, of which a run keeps only a marker.
+
+    A list's item goes whole: a tracker that had lost its address would log to another place.
+    """
+    if isinstance(stored, list):
+        return [item for item in stored if REDACTED not in str(item)]
+    if not isinstance(stored, Mapping):
+        return stored
+    kept = {key: without_redacted(value) for key, value in stored.items()}
+    return {key: value for key, value in kept.items() if REDACTED not in str(value)}
 
 
 class JobFolder:

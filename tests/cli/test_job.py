@@ -4,12 +4,13 @@ import time
 
 import pytest
 
-from surefoot import SurefootError
+from surefoot import SurefootError, toolkit
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.stages import read_stages
 from surefoot.recipes.job import Job
+from surefoot.recipes.resolve import resolve
 from surefoot.recipes.settings import CommonSettings
-from surefoot.recipes.stored import explaining_refusals
+from surefoot.recipes.stored import explaining_refusals, stored_defaults
 
 
 def job(out, data=None, fresh=False):
@@ -66,3 +67,31 @@ def test_a_later_stage_gets_only_the_time_that_is_left():
         return late.trainer_options()["max_time"]
 
     assert 2000 < left(1000) <= 2600 and 0 < left(4000) < 1
+
+
+def resumed(monkeypatch, settings, **changed):
+    """What a start takes from a stored run with these settings, and the settings that follow."""
+    extra = Job("test", settings, None, "out").trainer_options()["extra"]
+    extra["settings"] |= changed
+    monkeypatch.setattr(toolkit.JobFolder, "extra", lambda _: toolkit.redacted(extra))
+    stored = stored_defaults("out", "test", CommonSettings)
+    return stored, resolve(CommonSettings, [stored.settings])
+
+
+def test_a_resume_drops_the_settings_that_held_a_secret(monkeypatch, caplog):
+    trackers = [{"name": "csv"}, {"name": "mlflow", "uri": "https://me:hunter2@localhost"}]
+    strategy = {"name": "swarm", "auth_token": "hunter2", "prefix": "a"}
+    stored, settings = resumed(monkeypatch, CommonSettings(trackers=trackers, strategy=strategy))
+    assert settings.trackers == ({"name": "csv"},)
+    assert settings.strategy == {"name": "swarm", "prefix": "a"}
+    stored.report_secrets([])
+    assert "trackers held a secret" in caplog.text and "hunter2" not in caplog.text
+
+
+def test_the_safeguards_are_on_unless_the_user_turned_them_off(monkeypatch):
+    _, settings = resumed(monkeypatch, CommonSettings(), strict=False, deterministic=False)
+    assert settings.strict and settings.deterministic
+    _, settings = resumed(monkeypatch, CommonSettings(strict=False))
+    assert not settings.strict and settings.deterministic
+    in_swarm = Job("test", CommonSettings(strategy="swarm"), None, "out").trainer_options()
+    assert not in_swarm["deterministic"]

@@ -116,12 +116,14 @@ def test_a_label_that_training_lacks_is_reported(tmp_path, caplog):
     assert f"'7' (1 held out, first at {path}, line 12)." in caplog.text
 
 
-def test_an_error_names_the_file_that_holds_the_cause(tmp_path, caplog):
+def test_an_error_names_the_file_that_holds_the_cause(tmp_path):
     write(tmp_path / "train.csv", ("text", "label"), [(text, 1) for text, _, _ in ROWS])
-    (tmp_path / "test.xlsx").touch()
     with pytest.raises(SurefootError, match=r"label column of \S+train\.csv"):
         classes_of(read(tmp_path))
-    assert "test.xlsx is in a format that is not read" in caplog.text
+    (tmp_path / "test.xlsx").touch()
+    with pytest.raises(SurefootError, match=r"test\.xlsx is in a format that is not read"):
+        read(tmp_path)
+    (tmp_path / "test.xlsx").unlink()
     (tmp_path / "train.csv").rename(tmp_path / "valid.csv")
     (tmp_path / "train.xlsx").touch()
     with pytest.raises(SurefootError, match=r"train\.xlsx is in a format that is not read"):

@@ -26,6 +26,7 @@ from surefoot.recipes import lora
 from surefoot.recipes.molecule.model import EncoderDecoder
 from surefoot.recipes.molecule.settings import Settings as MoleculeSettings
 from surefoot.recipes.molecule.tokens import Vocabulary
+from surefoot.recipes.pretrained import Pretrained
 from surefoot.recipes.protein.tokens import ESM_TOKENS
 from surefoot.recipes.settings import Lora
 from surefoot.recipes.weak_to_strong.model import Probe, for_fine_tuning
@@ -276,14 +277,22 @@ def test_a_probe_starts_fine_tuning_as_a_head_on_raw_features():
     )
 
 
-def test_lora_refuses_a_tied_layer_and_reports_a_mistyped_one(caplog, monkeypatch):
+def test_lora_refuses_a_tied_layer_and_a_mistyped_one(monkeypatch):
     monkeypatch.setattr(peft, "get_peft_model", lambda model, _: model)  # its first call is slow
     model = gpt2()
     for tied in ("wte", "lm_head"):
         with pytest.raises(surefoot.SurefootError, match=f"{tied} shares its weight"):
             lora.adapted(model, Lora(rank=2, targets=("c_attn", tied)))
-    lora.adapted(model, Lora(rank=2, targets=("c_attn", "c_porj")))
-    assert "has no c_porj. Its linear layers are named c_attn, c_proj" in caplog.text
+    with pytest.raises(surefoot.SurefootError, match=r"no c_porj\. .* are named c_attn, c_proj"):
+        lora.adapted(model, Lora(rank=2, targets=("c_attn", "c_porj")), new=True)
+
+
+def test_a_pretrained_model_with_a_hole_is_refused(tmp_path):
+    model = gpt2()
+    weights = {key: w for key, w in model.state_dict().items() if "ln_f.weight" not in key}
+    model.save_pretrained(tmp_path / "holed", state_dict=weights)
+    with pytest.raises(surefoot.SurefootError, match=r"lacks 1 of the weights .* ln_f\.weight"):
+        Pretrained(str(tmp_path / "holed"), setting="model", extra="lm").backbone()
 
 
 def test_the_original_weak_to_strong_classifier_is_imported_as_a_stage():

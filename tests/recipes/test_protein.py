@@ -161,7 +161,8 @@ def test_a_frozen_backbone_stays_as_loaded_and_init_from_reports(run, esm, tmp_p
     fasta.write_text("".join(f">p{i} label={i % 3}\n{p}\n" for i, p in enumerate(peptides(30, 0))))
     out = tmp_path / "run"
     settings = (f"model={esm}", f"init_from={run}", "freeze_backbone=true", "steps=2")
-    ended = train(out, fasta, *settings).ok()
+    assert "2 trained weights that do not fit" in train(out, fasta, *settings).refused()
+    ended = train(out, fasta, *settings, "init_partial=true").ok()
     assert "2 mismatched" in ended.err and "classifier.out_proj.weight" in ended.err
     before, after = surefoot.load_weights(run), surefoot.load_weights(out)
     changed = {key for key in before if not torch.equal(before[key], after[key])}

@@ -275,11 +275,11 @@ def test_a_span_outside_its_recording_is_a_bad_row(tmp_path):
     assert "line 3: the offset '-1'" in message and "line 4: the duration 'soon'" in message
 
 
-def test_a_span_that_ends_past_its_recording_is_cut_with_one_warning(tmp_path, caplog):
-    rows = [{"offset": 2}, *({"offset": 2, "duration": each} for each in (1.05, 500, 600))]
+def test_a_span_may_end_only_just_past_its_recording(tmp_path):
+    rows = [{"offset": 2}, *({"offset": 2, "duration": each} for each in (1.05, 1.2, 1.4))]
     assert {each.clip.seconds for each in utterances(nemo(tmp_path, *rows))} == {1}
-    (warning,) = (each for each in caplog.messages if "it ends at" in each)
-    assert "line 3: it ends at 502 s, but the recording has 3 s" in warning
+    message = refusal(nemo(tmp_path, *rows, {"offset": 2, "duration": 500}))
+    assert "line 5: it ends at 502 s, but the recording has 3 s" in message
 
 
 def test_ljspeech(tmp_path):

@@ -11,6 +11,7 @@ import os
 from surefoot import recipes
 from surefoot.cli import output, paths
 from surefoot.errors import SurefootError, nearest
+from surefoot.redaction import redacted
 
 _FLAGS = ("--out", "--data", "--config", "--nproc", "--fresh", "--help")
 
@@ -63,7 +64,8 @@ def run(args: argparse.Namespace) -> int:
     layers = [stored.settings] if stored else []
     if args.config is not None:
         layers.append(read_config(paths.existing(args.config, "--config")))
-    settings = resolve(kind, [*layers, read_assignments(args.assignments)])
+    layers.append(read_assignments(args.assignments))
+    settings = resolve(kind, layers)
     data = None
     if args.data is not None:
         data = paths.existing(args.data, "--data")
@@ -78,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         return supervise(program, Layout.of(args.nproc))
 
     output.show_notices(quiet=not is_first_process())
+    if stored:
+        stored.report_secrets(layers[1:])
     job = Job(args.recipe, settings, data, out, fresh)
     with explaining_refusals(out) if stored and is_first_process() else contextlib.nullcontext():
         outcome = recipes.load(args.recipe, "train").train(job)
@@ -99,6 +103,7 @@ def _without_nproc(args: argparse.Namespace) -> list[str]:
 def _unknown_flag(word: str, recipe: str) -> str:
     flag, _, value = word.partition("=")
     key = flag.lstrip("-").replace("-", "_")
+    value = redacted({key: value})[key] if value else value
     if key.partition(".")[0] in recipes.load(recipe, "settings").Settings.model_fields:
         return f"{key} is a setting, so it has no dashes: write {key}={value or 'VALUE'}."
     return f"There is no option {flag}. {nearest(flag, _FLAGS)}"

@@ -24,7 +24,7 @@ import surefoot
 from surefoot.errors import SurefootError
 from surefoot.recipes.files import digest
 from surefoot.recipes.settings import CommonSettings
-from surefoot.toolkit import JobFolder, seconds
+from surefoot.toolkit import JobFolder, seconds, without_redacted
 
 S = TypeVar("S", bound=CommonSettings)
 
@@ -104,8 +104,12 @@ class Job(Generic[S]):
         settings = self.settings
         if data is None:
             data = _files_at(self.data) if self.data else ()
+        # A swarm's steps depend on who is there, so it refuses to promise the same bits.
+        in_swarm = (overrides.get("strategy") or settings.strategy)["name"].lower() == "swarm"
+        by_default = "deterministic" not in settings.model_fields_set
         return {
             **{name: getattr(settings, name) for name in _TRAINER_SETTINGS},
+            "deterministic": settings.deterministic and not (in_swarm and by_default),
             "optimizer": {**settings.optimizer, "lr": settings.lr},
             "fresh": self.fresh,
             "max_time": self._seconds_left(),
@@ -143,7 +147,7 @@ class Job(Generic[S]):
 def trained(folder: str, kind: type[S]) -> tuple[S, dict[str, Any]]:
     """The settings that a run was trained with, and the `extra` that its recipe stored."""
     extra = surefoot.status(folder)["extra"]
-    return kind.model_validate(extra["settings"]), extra
+    return kind.model_validate(without_redacted(extra["settings"])), extra
 
 
 def best_if_any(folder: str) -> str | None:

@@ -1,6 +1,5 @@
 """LoRA, through PEFT, for the recipes that fine-tune a transformers model."""
 
-import logging
 import warnings
 from collections import Counter
 from typing import Any
@@ -8,11 +7,12 @@ from typing import Any
 from surefoot.errors import SurefootError, need
 from surefoot.recipes.settings import Lora
 
-log = logging.getLogger("surefoot")
 
+def adapted(model: Any, lora: Lora, *, new: bool = False) -> Any:
+    """`model` frozen, with updates that start at zero. With a rank of 0, `model` as it is.
 
-def adapted(model: Any, lora: Lora) -> Any:
-    """`model` frozen, with updates that start at zero. With a rank of 0, `model` as it is."""
+    For a `new` run every target must name a layer. One that has trained keeps the layers it has.
+    """
     if not lora.rank:
         return model
     peft = need("peft", "lora")
@@ -34,8 +34,8 @@ def adapted(model: Any, lora: Lora) -> Any:
             f"lora.targets={','.join(lora.targets)} does not fit this model, whose {choices}. "
             "Choose from those."
         ) from error
-    if unknown:  # PEFT is content if any one target fits.
-        log.warning("lora.targets: this model has no %s. Its %s.", ", ".join(unknown), choices)
+    if unknown and new:  # PEFT is content if any one target fits.
+        raise SurefootError(f"lora.targets: this model has no {', '.join(unknown)}. Its {choices}.")
     return model
 
 

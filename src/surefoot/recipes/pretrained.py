@@ -15,12 +15,15 @@ import torch
 import surefoot
 from surefoot.errors import SurefootError, need
 from surefoot.recipes.files import Column
-from surefoot.toolkit import JobFolder
+from surefoot.toolkit import JobFolder, redacted
 
 log = logging.getLogger("surefoot")
 
 _WINDOW = 1024
 _BATCH_TOKENS = 2048
+# These heads would get no gradient, and few checkpoints hold them.
+_UNUSED_HEADS = ("pooler", "contact_head")
+_OPTIONAL = {*_UNUSED_HEADS, "masked_spec_embed"}
 _SOURCE_ARGUMENTS = ("revision", "subfolder", "cache_dir", "local_files_only", "trust_remote_code")
 
 
@@ -58,23 +61,33 @@ class Pretrained:
                 raise ValueError("It has no tokenizer files")
         return tokenizer
 
-    def backbone(self) -> Any:
-        """The model without a head, in fp32 unless `load` says otherwise."""
+    def model(self, kind: Any, **arguments: Any) -> tuple[Any, set[str]]:
+        """The model as a `kind`, in fp32 unless `load` says otherwise, and the keys that it lacked.
+
+        A head may be lacking, and starts at random. A hole in the backbone is refused.
+        """
+        arguments = {"dtype": torch.float32, **self.load, **arguments}
         with self.loading():
-            model, report = self.transformers.AutoModel.from_pretrained(
-                self.name, output_loading_info=True, **{"dtype": torch.float32, **self.load}
+            model, report = kind.from_pretrained(self.name, output_loading_info=True, **arguments)
+        missing, inner = set(report["missing_keys"]), set(map(id, model.base_model.parameters()))
+        holes = [
+            key
+            for key, weight in model.named_parameters()
+            if key in missing and id(weight) in inner and _OPTIONAL.isdisjoint(key.split("."))
+        ]
+        if holes:
+            raise SurefootError(
+                f"{self.setting}={self.name} lacks {len(holes)} of the weights that its config "
+                f"describes, such as {holes[0]}, so they would be random. Give a whole model."
             )
-        # These heads would get no gradient, and few checkpoints hold them.
-        heads = ("pooler", "contact_head")
-        for head in heads:
+        return model, missing
+
+    def backbone(self) -> Any:
+        """The model without a head."""
+        model, _ = self.model(self.transformers.AutoModel)
+        for head in _UNUSED_HEADS:
             if isinstance(getattr(model, head, None), torch.nn.Module):
                 setattr(model, head, None)
-        missing = sorted(key for key in report["missing_keys"] if not key.startswith(heads))
-        if missing:
-            log.warning(
-                "%s lacks %d weights, which start at random: %s",
-                *(self.name, len(missing), ", ".join(missing[:5])),
-            )
         return model
 
     @contextlib.contextmanager
@@ -92,8 +105,9 @@ class Pretrained:
         except (OSError, ValueError, TypeError, RuntimeError, SafetensorError) as error:
             cause = (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")
             raise SurefootError(
-                f"Cannot load {self.setting}={self.name}: {cause}. Give the name of a model on "
-                "the Hugging Face hub, or a folder with its config, weights and tokenizer."
+                redacted(f"Cannot load {self.setting}={self.name}: {cause}. ")
+                + "Give the name of a model on the Hugging Face hub, or a folder with its config, "
+                "weights and tokenizer."
             ) from error
         finally:
             noise.set_verbosity(verbosity)

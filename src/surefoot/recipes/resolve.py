@@ -9,6 +9,7 @@ from surefoot.errors import SurefootError, nearest
 from surefoot.recipes.kinds import Kind
 from surefoot.recipes.listing import shown
 from surefoot.recipes.sources import Bare, Layer
+from surefoot.toolkit import redacted
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -57,7 +58,7 @@ def _typed(value: Any, annotation: Any, key: str, origin: str) -> Any:
         try:
             value = kind.read(Bare(value))
         except ValueError as error:
-            raise SurefootError(f"Cannot read {key}={value}{origin}: {error}") from None
+            raise SurefootError(f"Cannot read {_typed_as(key, value)}{origin}: {error}") from None
     if isinstance(value, bool) and not kind.plain & {bool, Any} and value not in kind.choices:
         # pydantic would take it for 1 or 0.
         raise SurefootError(f"{key}={shown(value)}{origin} is not valid: it is not a switch.")
@@ -142,9 +143,13 @@ def _explained(error: ValidationError, model: type[BaseModel], layers: Sequence[
         text = ", ".join(found).rstrip(".") + "." + advice.get(path, "")
         if path:
             origin = next((each.origin for each in layers[::-1] if path[0] in each.values), "")
-            text = f"{'.'.join(path)}={shown(inputs[path])}{origin} is not valid: {text}"
+            text = f"{_typed_as('.'.join(path), inputs[path])}{origin} is not valid: {text}"
         lines.append(text)
     return "\n".join(lines)
+
+
+def _typed_as(key: str, value: Any) -> str:
+    return f"{key}={shown(redacted({key: value})[key])}"
 
 
 def _setting_at(model: type[BaseModel], location: Sequence[Any]) -> tuple[tuple[str, ...], Kind]:

@@ -74,7 +74,7 @@ class CommonSettings(Section):
         {"steps", "epochs", "micro_batch_size", "eval_batch_size", "eval_every", "workers"}
         | {"save_every", "keep", "keep_best", "keep_every", "max_time", "watchdog"}
         | {"strategy", "elastic_bits", "device", "deterministic", "activation_checkpointing"}
-        | {"compile", "trackers", "progress", "strict"}
+        | {"compile", "trackers", "progress", "strict", "init_partial"}
     )
     """What a resume may change. A recipe adds to it: `CommonSettings.MAY_CHANGE | {"prompt"}`."""
 
@@ -86,6 +86,8 @@ class CommonSettings(Section):
     """Decides the initial weights, the order of the data and every random draw."""
     init_from: str | None = None
     """Start from the matching weights of this run folder, export or checkpoint file."""
+    init_partial: bool = False
+    """Let init_from leave trained weights behind, such as a head for other labels."""
     batch_size: PositiveInt = 32
     """Samples in one step, over all processes."""
     micro_batch_size: PositiveInt | None = None
@@ -130,10 +132,10 @@ class CommonSettings(Section):
     """The same bits on any number of processes. Needs micro_batch_size."""
     device: str = "auto"
     """auto, cpu, cuda, cuda:1 or mps. For this start only."""
-    deterministic: bool = False
-    """Use only deterministic GPU kernels."""
-    strict: bool = False
-    """Check a resume after a clean stop too, and fail if it is not exact."""
+    deterministic: bool = True
+    """Use only deterministic GPU kernels, so that a resume gives the same bits. Off in a swarm."""
+    strict: bool = True
+    """Stop when a check finds that a resume is not exact. false only warns."""
     activation_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     compile: bool = False

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from surefoot.errors import SurefootError
+from surefoot.toolkit import redacted
 
 MAX_CONFIG_BYTES = 1 << 20
 
@@ -62,8 +63,8 @@ def read_assignments(words: Iterable[str]) -> Layer:
         key, equals, value = word.partition("=")
         if not equals or not key.strip():
             raise SurefootError(
-                f"Cannot read {word!r}. Settings are written key=value, with no spaces around "
-                "the sign, and a path follows --data, --config or --out."
+                f"Cannot read {redacted(word)!r}. Settings are written key=value, with no spaces "
+                "around the sign, and a path follows --data, --config or --out."
             )
         pairs[key.strip()] = Bare(value)
     return Layer(_nested(pairs))

@@ -1,7 +1,8 @@
 """What a resume takes over from the run's last start."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,30 @@ from pydantic import BaseModel
 from surefoot.errors import SurefootError
 from surefoot.recipes.settings import CommonSettings
 from surefoot.recipes.sources import Layer
-from surefoot.toolkit import JobFolder
+from surefoot.toolkit import JobFolder, without_redacted
+
+log = logging.getLogger("surefoot")
 
 # The next start has another time slot, and may be on another machine.
 _ONE_START = ("max_time", "device")
+# Unless the user chose otherwise, a run that an older release began gets today's safe defaults.
+_SAFEGUARDS = ("strict", "deterministic")
 
 
 @dataclass(frozen=True)
 class Stored:
     settings: Layer
     data: str | None
+    secret: tuple[str, ...] = ()
+    """The settings that held a secret, and so were not stored whole."""
+
+    def report_secrets(self, later: Sequence[Layer]) -> None:
+        """Name those that none of the `later` layers gives again."""
+        for key in self.secret:
+            if not any(key in layer.values for layer in later):
+                log.warning(
+                    "%s held a secret, which is never stored. Give it again to use it.", key
+                )
 
 
 def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored | None:
@@ -32,15 +47,18 @@ def stored_defaults(out: str, recipe: str, kind: type[CommonSettings]) -> Stored
             f"{out} holds a run of the {extra['recipe']} recipe, not of {recipe}. "
             "Choose another folder, or add --fresh to move that run aside."
         )
+    usable, given = without_redacted(extra["settings"]), extra.get("given", ())
     # Leaving out what equals today's default keeps `model_fields_set` to what the user gave.
     values = {
         key: value
-        for key, value in extra["settings"].items()
+        for key, value in usable.items()
         if key in kind.model_fields
         and key not in _ONE_START
-        and (key in extra.get("given", ()) or value != _default(kind, key))
+        and (key in given or (key not in _SAFEGUARDS and value != _default(kind, key)))
     }
-    return Stored(Layer(values, f" in {out}", whole=True), extra.get("data_path"))
+    secret = tuple(key for key, value in extra["settings"].items() if usable.get(key) != value)
+    data = without_redacted(extra).get("data_path")
+    return Stored(Layer(values, f" in {out}", whole=True), data, secret)
 
 
 @contextlib.contextmanager

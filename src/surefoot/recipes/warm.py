@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,21 +14,37 @@ from torch import Tensor, nn
 import surefoot
 from surefoot import recipes
 from surefoot.recipes.job import Job, S
-from surefoot.toolkit import holds_run, read_weights
+from surefoot.toolkit import holds_run, read_weights, redacted, without_redacted
 
 log = logging.getLogger("surefoot")
+
+# What fine-tuning adds to a pretrained model. A pretraining head is meant to be left behind.
+_TRAINED_ON_TOP = re.compile(r"(^|\.)(lora_\w+|classifier|score)\.|^head\.")
 
 
 class Source:
     """A run folder, an export, or any checkpoint that can be imported. `setting` named it."""
 
-    def __init__(self, path: str, setting: str = "init_from") -> None:
-        self.path, self.setting = os.path.expanduser(path), setting
+    def __init__(self, path: str, setting: str = "init_from", *, partial: bool = False) -> None:
+        self.path, self.setting, self.partial = os.path.expanduser(path), setting, partial
+
+    def __str__(self) -> str:
+        return f"{self.setting}={redacted(self.path)}"
 
     @classmethod
     def of(cls, job: Job[Any]) -> "Source | None":
         """None also on a resume, which has its own weights and needs the source no more."""
-        return cls(job.settings.init_from) if job.settings.init_from and not job.stored else None
+        if not job.settings.init_from or job.stored:
+            return None
+        return cls(job.settings.init_from, partial=job.settings.init_partial)
+
+    def refuse_loss(self, why: str) -> None:
+        """Stop a start that would lose what the source has learned, unless the user allows it."""
+        if not self.partial:
+            raise surefoot.SurefootError(
+                f"{self} {why}. Use the settings and labels that it was trained with, or add "
+                "init_partial=true to start from the rest of it."
+            )
 
     @cached_property
     def _status(self) -> dict[str, Any]:
@@ -36,7 +53,9 @@ class Source:
     def extra(self, recipe: str) -> dict[str, Any]:
         """What the recipe stored with the source, if that is one of its runs."""
         extra = self._status.get("extra") or {}
-        return extra if extra.get("recipe") == recipe else {}
+        if extra.get("recipe") != recipe:
+            return {}
+        return extra | {"settings": without_redacted(extra["settings"])}
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
@@ -59,8 +78,11 @@ class Source:
         try:
             report = surefoot.load_matching(model, weights)
         except surefoot.SurefootError as error:
-            raise surefoot.SurefootError(f"{self.setting}={self.path}: {error}") from None
-        log.info("%s=%s: loaded %d weights.", self.setting, self.path, len(report.loaded))
+            raise surefoot.SurefootError(f"{self}: {error}") from None
+        if lost := [*report.mismatched, *filter(_TRAINED_ON_TOP.search, report.unused)]:
+            listed = ", ".join(lost[:4]) + ", ..." * (len(lost) > 4)
+            self.refuse_loss(f"has {len(lost)} trained weights that do not fit the model: {listed}")
+        log.info("%s: loaded %d weights.", self, len(report.loaded))
         for kind in ("missing", "unused", "mismatched"):
             if keys := getattr(report, kind):
                 log.warning("%s: %d %s: %s", self.setting, len(keys), kind, ", ".join(keys[:10]))

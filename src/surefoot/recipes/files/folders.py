@@ -106,11 +106,11 @@ def data_files(path: Path) -> dict[str, list[Path]]:
         return {"train": [path]}
     found = split_paths(path)
     for file in entries(path, _UNREAD):
-        if file.is_file() and (split := _split_named(file)) and split not in found:
-            message = f"{file} is in a format that is not read. Unpack it, or save it as CSV."
-            if split == "train" and found:
-                raise SurefootError(message)
-            log.warning(message)
+        if found and file.is_file() and (split := _split_named(file)) and split not in found:
+            raise SurefootError(
+                f"{file} is in a format that is not read. Unpack it, save it as CSV, or move it "
+                f"away if it is not the {split} data."
+            )
     found = found or {"train": [path]}
     if "train" not in found:
         names = listed([file.name for paths in found.values() for file in paths])

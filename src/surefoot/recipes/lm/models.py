@@ -105,9 +105,7 @@ def build_model(settings: Settings, vocabulary: int = Bytes.size, config: Any = 
                 config, dtype=torch.float32, trust_remote_code=False, **kernels
             )
     else:
-        source = _source(str(settings.model))
-        with source.loading():
-            model = kind.from_pretrained(source.name, dtype=torch.float32, **source.load)
+        model, _ = _source(str(settings.model)).model(kind)
     model.config.use_cache = False
     return model.train()
 

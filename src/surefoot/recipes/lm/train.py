@@ -1,7 +1,6 @@
 """Train a language model, then show its validation loss and a sample of its writing."""
 
 import json
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -24,8 +23,6 @@ from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.lm.tokens import Tokenizer
 from surefoot.recipes.warm import Source, inherit
 
-log = logging.getLogger("surefoot")
-
 _INHERITED = (
     *("objective", "model", "architecture", "tokenizer"),
     *("width", "layers", "heads", "embedding_width"),
@@ -44,8 +41,8 @@ def train(job: Job[Settings]) -> Outcome:
     others: list[Path | str] = [corpora.tokenizer_folder(folders)] if folders else []
     others += [job.folder()] if job.stored else [source.path] if source and theirs else []
     tokenizer = build_tokenizer(settings, *others)
-    if theirs.get("tokenizer_hash", tokenizer.hash) != tokenizer.hash:
-        log.warning("init_from was trained with another tokenizer, so its embeddings do not fit.")
+    if source and theirs.get("tokenizer_hash", tokenizer.hash) != tokenizer.hash:
+        source.refuse_loss("was trained with another tokenizer, so its embeddings do not fit")
     config = build_config(settings, tokenizer)
     if folders:
         text = corpora.load(folders, tokenizer, settings)
@@ -75,7 +72,7 @@ def _trainer(
         model = build_model(settings, tokenizer.size, config if from_config else None)
         if source and not settings.sharded:
             source.load_into(model)
-        return lora.adapted(model, settings.lora)
+        return lora.adapted(model, settings.lora, new=not job.stored)
 
     first_weights: Any = None
     if settings.sharded and source:

@@ -36,9 +36,9 @@ class ProteinModel(nn.Module):
         states = self.esm(input_ids=tokens, attention_mask=mask).last_hidden_state
         return self.classifier(pool(states, mask, self.pooling)).float()
 
-    def adapt(self, settings: Lora) -> Self:
+    def adapt(self, settings: Lora, *, new: bool = False) -> Self:
         """Give the encoder LoRA's updates. The head trains whole."""
-        self.esm = lora.adapted(self.esm, settings)
+        self.esm = lora.adapted(self.esm, settings, new=new)
         return self
 
     def merge(self) -> Self:

@@ -16,6 +16,7 @@ from surefoot.recipes.protein import data, export, heads
 from surefoot.recipes.protein.model import ProteinModel, describe, residue_limit, starting_encoder
 from surefoot.recipes.protein.settings import METRICS, Settings, fields_in
 from surefoot.recipes.warm import Source, inherit
+from surefoot.toolkit import redacted
 
 _NEEDS = (
     "a table of sequences and labels, a FASTA file with headers such as `>name label=1`, "
@@ -61,7 +62,7 @@ def train(job: Job[Settings]) -> Outcome:
             source.load_into(model)
         if source and head and isinstance(task, tasks.Regression):
             model.rescale(head.deviation / task.deviation, (head.mean - task.mean) / task.deviation)
-        return model.adapt(settings.lora)
+        return model.adapt(settings.lora, new=not job.stored)
 
     def loss(model: ProteinModel, batch: dict[str, torch.Tensor]) -> surefoot.Loss:
         return task.loss(model(batch["tokens"], batch["mask"]), batch["targets"])
@@ -122,7 +123,7 @@ def _best_file(job: Job[Settings], template: str, results: dict[str, Any]) -> di
     if job.settings.lora.rank:
         weights = export.plain(job.folder(), weights).state_dict()
     notes = {**fields, **export.notes(job.folder())}
-    metadata = {"format": "pt", "surefoot": strict_json(notes), **job.settings.info}
+    metadata = {"format": "pt", "surefoot": strict_json(notes), **redacted(job.settings.info)}
     return {template.format(**fields): safetensors.torch.save(as_fp32(weights), metadata)}
 
 

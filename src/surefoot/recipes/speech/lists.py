@@ -1,6 +1,5 @@
 """From `--data` to utterances whose audio has been checked."""
 
-import logging
 import math
 import os
 import re
@@ -21,11 +20,10 @@ from surefoot.recipes.speech.audio import Clip, probe
 from surefoot.recipes.speech.settings import Settings
 from surefoot.recipes.speech.text import normalise
 
-log = logging.getLogger("surefoot")
-
 _AUDIO = (".wav", ".flac")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ROUNDING_SECONDS = 0.1
+_OVERSHOOT_SECONDS = 0.5  # as in Kaldi
 _ARCHIVE = re.compile(r"\.ark:\d+$")
 
 
@@ -128,7 +126,6 @@ def _columns(
 def _checker(settings: Settings) -> files.Check:
     """Gives a row its `utterance`, or says what is wrong with it."""
     probe_once = cache(probe)  # many segments share a recording
-    overrun: set[Path] = set()  # the lists that have been warned of
 
     def check(row: files.Row) -> str | None:
         try:
@@ -144,13 +141,8 @@ def _checker(settings: Settings) -> files.Check:
             start, stop = (round(min(seconds * clip.rate, clip.stop)) for seconds in span)
             if start >= stop:
                 return f"it starts at {span[0]:g} s, but the recording has {clip.seconds:g} s"
-            if clip.seconds + _ROUNDING_SECONDS < span[1] < math.inf and row.path not in overrun:
-                overrun.add(row.path)
-                log.warning(
-                    "%s: it ends at %g s, but the recording has %g s. Such rows are cut at the "
-                    "recording's end, so check that the audio is whole and the times are seconds.",
-                    *(row.where, span[1], clip.seconds),
-                )
+            if clip.seconds + _OVERSHOOT_SECONDS < span[1] < math.inf:
+                return f"it ends at {span[1]:g} s, but the recording has {clip.seconds:g} s"
             clip = replace(clip, start=start, stop=stop)
         key = row.values.get("key") or Path(clip.path).stem + (f"@{offset[0]:g}" if offset else "")
         text = normalise(row.values.get("target") or "", lowercase=settings.lowercase)

@@ -86,18 +86,12 @@ class FineTuned:
         kind = need("transformers", "speech").Wav2Vec2ForCTC
         if self.source is None:
             return Wav2Vec2(kind(self.config))
-        with self.source.loading():
-            network, report = kind.from_pretrained(
-                self.source.name,
-                config=self.config,
-                **self.source.load,
-                dtype=torch.float32,
-                ignore_mismatched_sizes=self.new_head,
-                output_loading_info=True,
-            )
+        network, missing = self.source.model(
+            kind, config=self.config, ignore_mismatched_sizes=self.new_head
+        )
         if self.new_head:
             network.lm_head.reset_parameters()
-        if "wav2vec2.masked_spec_embed" in report["missing_keys"]:
+        if "wav2vec2.masked_spec_embed" in missing:
             # wav2vec2-base-960h lacks it, and loading leaves whatever was in that memory.
             nn.init.uniform_(network.wav2vec2.masked_spec_embed)
         return Wav2Vec2(network.train())

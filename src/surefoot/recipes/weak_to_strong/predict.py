@@ -16,7 +16,7 @@ from surefoot.recipes.weak_to_strong.data import text_column
 from surefoot.recipes.weak_to_strong.model import Backbone, Classifier, Probe
 from surefoot.recipes.weak_to_strong.results import example
 from surefoot.recipes.weak_to_strong.settings import Model, Settings
-from surefoot.toolkit import without_code
+from surefoot.toolkit import without_code, without_redacted
 
 
 class Options(Section):
@@ -53,7 +53,7 @@ def restore(
 ) -> tuple[Backbone, Classifier]:
     """A stage's model, with these weights."""
     settings, extra = trained(folder, Settings)
-    stored, classes = extra["backbone"], len(extra["classes"])
+    stored, classes = without_redacted(extra["backbone"]), len(extra["classes"])
     # A run folder may come from anyone, so it cannot grant the right to run code from the hub.
     load = stored["load"] if trust_remote_code else without_code(stored["load"])
     load = {**load, "trust_remote_code": trust_remote_code}

@@ -8,6 +8,7 @@ from typing import Any
 import surefoot
 from surefoot.errors import SurefootError
 from surefoot.recipes.weak_to_strong.settings import LossName, Role, Settings
+from surefoot.toolkit import redacted
 
 WEAK, CEILING = "weak", "strong-ceiling"
 _NOT_SHARED = {"weak", "strong", "lr", "optimizer", "losses", "confidence", "results"}
@@ -72,7 +73,7 @@ def refuse_changes(folder: str, config: dict[str, Any]) -> None:
         return
     changes = [
         "other data" if key == "data" else f"{key}={_shown(stored[key])}, not {_shown(value)}"
-        for key, value in config.items()
+        for key, value in redacted(config).items()
         if stored.get(key, value) != value
     ]
     if changes:

@@ -123,7 +123,11 @@ class Learner:
             return Probe(torch.tensor(self.features[stage.part]), len(self.data.classes))
         model = self.backbone.classifier(len(self.data.classes))
         if self.settings.init_from and anew:
-            source = Source(self.settings.init_from, f"{self.role}.init_from")
+            source = Source(
+                self.settings.init_from,
+                f"{self.role}.init_from",
+                partial=self.job.settings.init_partial,
+            )
             source.weights = for_fine_tuning(source.weights)
             source.load_into(model)
             ours = self.data.classes.names
