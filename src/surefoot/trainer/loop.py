@@ -6,10 +6,13 @@ from dataclasses import dataclass, replace
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
+
 from surefoot.checkpoint.replicas import Diverged
 from surefoot.checkpoint.retention import Goal
 from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Batch, Cursor, Purpose, reseed
+from surefoot.data.nested import copied
 from surefoot.errors import SurefootError
 from surefoot.folder.amendments import TRAINERS_ENTRY
 from surefoot.run.guard import AMENDED, GUARD_ENTRY, BufferBackup, Guard, Rollback, Skip
@@ -164,6 +167,8 @@ class Loop:
         values: dict[str, Any] = {"lr": rates[0] * lr_scale} if rates else {}
         values["epoch"] = batch.epoch
         self._buffers.take()
+        measures = self.average is not None and self.average.measures(step)
+        sample = copied(batch.micro_batches[0].data) if measures else None  # a loss may change it
 
         skip = Skip(AMENDED) if amendments.skips(step) else guard.planned_skip(step)
         if (skip := session.observer.skip(step, skip)) is None:
@@ -193,10 +198,22 @@ class Loop:
         update = prepared.strategy.update(phase.trainable, gradient)
         if self.average is not None and update.steps:
             self.average.update()
+            if measures:
+                self._measure_average(self.average, phase, info, sample)
         self._state.metrics.update(result.outputs)
         session.log.spend("save", waited)
         session.log.spend("optimizer", perf_counter() - began - waited)
         return totals.means | values | {"grad_norm": totals.norm * factor}, update, None
+
+    def _measure_average(self, average: Average, phase: BuiltPhase, info: Info, data: Any) -> None:
+        prepared = self._prepared
+
+        def forward() -> None:
+            reseed(self._started.seed, info.step, 0, Purpose.COMPUTE)
+            with torch.no_grad(), prepared.strategy.evaluating():
+                prepared.passes.call(phase.objective.forward, info, data)
+
+        average.measure(info.step + 1, forward, prepared.topology.batch)
 
     def _gradients(
         self, phase: BuiltPhase, batch: Batch, info: Info, draw: int
