@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.corpora import write_corpus
 from support.feeds import Noisy, assert_resumes, flat, ids, take
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 
 from surefoot import Mix, Run, SurefootError, Tokens
 from surefoot.data import corpus
@@ -130,3 +130,21 @@ def test_a_mix_resumes_and_tells_its_data_sets_the_epoch():
 def test_a_bad_mix_is_refused(datasets, weights, message):
     with pytest.raises(SurefootError, match=message):
         Mix(datasets, weights)
+
+
+@pytest.mark.parametrize("by_sampler", [False, True])
+def test_a_split_mix_never_trains_on_the_other_part(by_sampler):
+    mix = Mix([torch.arange(40), torch.arange(40, 50)], weights=[0.5, 0.5])
+    train, valid = random_split(mix, [16, 4], torch.Generator().manual_seed(0))
+    held_out = {int(each) for each in valid}
+    data = DataLoader(mix, 4, sampler=SubsetRandomSampler(train.indices)) if by_sampler else train
+    trained = set(flat(ids(take(data, 12, batch_size=4))))
+    assert len(trained) == 16 and not trained & held_out
+    assert {int(each) for each in valid} == held_out
+    assert len(set(flat(ids(take(mix, 20, batch_size=4))))) == 50  # whole, it moves on again
+
+
+def test_a_split_mix_with_repeats_is_refused():
+    train, _ = random_split(Mix([torch.arange(8), torch.arange(2)], length=20), [16, 4])
+    with pytest.raises(SurefootError, match="Split each data set first"):
+        take(train, 1, batch_size=4)

@@ -191,7 +191,7 @@ def test_a_stateful_stream_can_be_evaluated_twice():
         assert ids(in_order(stream, Loading(batch_size=2), 0, ALONE)) == [[0, 1], [2]]
 
 
-def test_uneven_streams_on_two_processes(tmp_path, caplog):
+def test_uneven_streams_on_two_processes(tmp_path):
     def work(group):
         def make():
             return Resumable(4 + 2 * group.rank, first=10 * group.rank)
@@ -206,9 +206,7 @@ def test_uneven_streams_on_two_processes(tmp_path, caplog):
             "evaluated": evaluated(make()),
             "one empty": evaluated(Stream(3 * group.rank)),
         }
-        assert "same first batch" not in caplog.text
-        take(NotADataset(4), 1, group=group, batch_size=4)
-        return result | {"warned": "same first batch" in caplog.text}
+        return result
 
     first, second = on_processes(2, tmp_path, work)
     assert first["trained"] == [[0, 1], [2, 3]] * 2
@@ -216,4 +214,3 @@ def test_uneven_streams_on_two_processes(tmp_path, caplog):
     assert first["evaluated"] == [[0, 1], [2, 3], []]
     assert second["evaluated"] == [[10, 11], [12, 13], [14, 15]]
     assert (first["one empty"], second["one empty"]) == ([[], []], [[0, 1], [2]])
-    assert first["warned"]

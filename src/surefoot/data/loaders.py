@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -18,9 +19,10 @@ from torch.utils.data import (
 
 from surefoot.data.feed import Feed, Loading
 from surefoot.data.identity import splits
+from surefoot.data.mix import mark_splits
 from surefoot.data.planned import PlannedFeed
 from surefoot.data.sampled import SampledFeed, sampler_identity
-from surefoot.data.sampler import shards_itself
+from surefoot.data.sampler import layers, shards_itself
 from surefoot.data.streams import StreamFeed
 from surefoot.data.workers import Crew
 from surefoot.errors import SurefootError
@@ -62,6 +64,8 @@ def open_loader(
     if isinstance(dataset, IterableDataset):
         return StreamFeed(dataset, loading, crew, seed, group, training)
 
+    if training:
+        mark_splits(dataset, _names_a_part(layers(sampler)[-1], dataset))
     own_part = differs_between_processes(dataset, group, sampler)
     if not training and _is_shuffle(sampler) and len(sampler) == len(dataset):
         sampler = SequentialSampler(dataset)
@@ -92,6 +96,12 @@ def differs_between_processes(dataset: Any, group: Group, sampler: Any = None) -
         list(sampler[:8]) if isinstance(sampler, list | range) else None,
     )
     return any(theirs != mine for theirs in group.gather(mine))
+
+
+def _names_a_part(sampler: Any, dataset: Any) -> bool:
+    """Whether the sampler is a fixed choice of some of the indices."""
+    fixed = isinstance(sampler, SubsetRandomSampler | list | range | np.ndarray | torch.Tensor)
+    return fixed and hasattr(dataset, "__len__") and len(sampler) < len(dataset)
 
 
 def _is_shuffle(sampler: Any) -> bool:

@@ -9,6 +9,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from torch.utils.data import Subset
 
 from surefoot.arguments import count
 from surefoot.data.source import Combined, epoch_listeners, inner_datasets
@@ -41,6 +42,7 @@ class Mix(Combined):
         """How many samples each data set gives to an epoch."""
         self._strides = [_stride(size) for size in self._sizes]
         self._epoch = 0
+        self._is_split = False
 
     def __len__(self) -> int:
         return self._length
@@ -52,7 +54,7 @@ class Mix(Combined):
         return self.datasets[source][before[source] * self._strides[source] % self._sizes[source]]
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._epoch = 0 if self._is_split else epoch
         for dataset in self.datasets:
             for listener in epoch_listeners(dataset):
                 listener.set_epoch(epoch)
@@ -61,6 +63,18 @@ class Mix(Combined):
                 f"The lengths of a Mix's data sets changed from {self._sizes} to {sizes}. "
                 "Build a new Mix for each epoch, in the loop of run.epochs."
             )
+
+    def mark_split(self, is_split: bool) -> None:
+        """A split is made by index, so each index must always give one sample, and its own."""
+        for number, (taken, size) in enumerate(zip(self.counts, self._sizes, strict=True)):
+            if is_split and taken > size:
+                raise SurefootError(
+                    f"This Mix is split, and repeats the samples of its data set {number}, so some "
+                    "would be on both sides. Split each data set first, and mix the parts."
+                )
+        self._is_split = is_split
+        if is_split:
+            self._epoch = 0
 
     def section(self, epoch: int, index: int) -> range:
         """The indices around one in which no data set starts over. A plan shuffles within them."""
@@ -82,6 +96,15 @@ class Mix(Combined):
             drawn.append(epoch * each + taken)
             index, left = index - taken, left - each
         return drawn
+
+
+def mark_splits(dataset: Any, is_split: bool = False) -> None:
+    """Tell each Mix in the training data whether only some of its indices are trained on."""
+    if isinstance(dataset, Mix):
+        dataset.mark_split(is_split)
+    for inner in inner_datasets(dataset):
+        is_part = isinstance(dataset, Subset) and hasattr(inner, "__len__")
+        mark_splits(inner, is_split or (is_part and len(dataset) < len(inner)))
 
 
 def _sizes(datasets: list[Any]) -> list[int]:

@@ -118,6 +118,15 @@ def digest(value: Any) -> str:
     return hasher.hexdigest()
 
 
+def sample_digest(sample: Any) -> str:
+    """As `digest`, for a sample that is not collated yet, whose images count by their pixels."""
+
+    def pixels(leaf: Any) -> Any:
+        return np.asarray(leaf) if hasattr(leaf, "__array_interface__") else leaf
+
+    return digest(map_leaves(pixels, sample))
+
+
 def _attributes(item: Any) -> list[Any]:
     slots = (k for k, v in vars(type(item)).items() if isinstance(v, MemberDescriptorType))
     names = sorted({*getattr(item, "__dict__", ()), *slots})

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from surefoot.data.feed import Batch, Cursor, Feed, Loading
 from surefoot.data.loaders import differs_between_processes, open_loader
+from surefoot.data.mix import mark_splits
 from surefoot.data.permutation import Indices
 from surefoot.data.planned import PlannedFeed
 from surefoot.data.prefetch import PrefetchingFeed
@@ -86,6 +87,8 @@ def _open(data: Any, loading: Loading, seed: int, group: Group, *, training: boo
             "data set, with any random split seeded alike, and surefoot shares it out; or wrap "
             "each process's own part in a DataLoader."
         )
+    if training:
+        mark_splits(data)
     crew = Crew(loading.workers, loading.persistent)
     return PlannedFeed(data, loading, crew, seed, group, training)
 

@@ -8,14 +8,17 @@ from collections import deque
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import islice, repeat
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from surefoot.data.carryover import Carried, Carryover
 from surefoot.data.feed import Loading
-from surefoot.data.nested import digest, rows
-from surefoot.data.plan import split
+from surefoot.data.nested import digest, rows, sample_digest
+from surefoot.data.plan import share, split
 from surefoot.data.seeds import Purpose, global_states, reseed_in_epoch
 from surefoot.data.source import collate, set_epoch
+
+_HEAD_SAMPLES = 64
+_HEAD_BATCHES = 8
 
 
 class Mark(TypedDict):
@@ -32,6 +35,20 @@ class Mark(TypedDict):
     """And once it is done, what it leaves for the next."""
     digest: NotRequired[str]
     """Of the chunk that led here."""
+    samples: NotRequired[list[str]]
+    """Digests of what the chunk read, for comparing readers. They are not stored."""
+
+
+class Start(NamedTuple):
+    mark: Mark
+    reader: int
+    """Its number, which decides its seeds."""
+    jumps: bool
+    """Whether the stream was somewhere else before."""
+    compared: bool
+    """Whether there are other readers to compare the epoch's first samples with."""
+    deal: tuple[int, int] | None
+    """A rank and a process count: read all processes' samples, and keep that rank's."""
 
 
 Chunk = tuple[list[tuple[Any, int]], Mark]
@@ -47,16 +64,16 @@ def start_mark(previous: Mark | None = None, carried: Carried | None = None) -> 
 
 
 class Reader:
-    """Answers (epoch, start) by moving there, and (epoch, None) by reading on.
-
-    A start is a mark, the reader's index, and whether the stream was somewhere else before.
-    """
+    """Answers (epoch, start) by moving there, and (epoch, None) by reading on."""
 
     def __init__(
         self, dataset: Any, width: int | None, loading: Loading, seed: int, training: bool
     ) -> None:
         self.dataset = dataset
         self._width = width  # None: the items are batches.
+        self._wanted = width or 1  # items to read for a chunk
+        self.head = _HEAD_SAMPLES if width else _HEAD_BATCHES
+        """How many of an epoch's first items are compared, to find readers that read the same."""
         self._loading = loading
         self._seed = seed
         self._training = training
@@ -68,10 +85,10 @@ class Reader:
         self._untouched: list[Any] = []
         self._chunks: Iterator[Chunk] = iter(())
 
-    def __call__(self, request: tuple[int, tuple[Mark, int, bool] | None]) -> Chunk:
+    def __call__(self, request: tuple[int, Start | None]) -> Chunk:
         epoch, start = request
         if start is not None:
-            self._chunks = self._read(epoch, *start)
+            self._chunks = self._read(epoch, start)
         return next(self._chunks)
 
     def rewind(self) -> None:
@@ -83,14 +100,22 @@ class Reader:
         self._chunks = iter(())  # First, since closing its iterator may change the stream.
         self.rewind()
 
-    def _read(self, epoch: int, mark: Mark, index: int, jumps: bool) -> Iterator[Chunk]:
+    def _read(self, epoch: int, start: Start) -> Iterator[Chunk]:
+        mark, index, jumps, compared, deal = start
+        self._wanted = self._width or 1
+        if deal is not None:
+            self._wanted = self._loading.batch_size or deal[1]
         if not mark["done"]:
             carried = self.carryover.begin_epoch(mark.get("carried", {}), restore=jumps)
             self._drew_ahead = False
             iterator, items = self._open(epoch, mark, index)
             while True:
-                done = len(items) < (self._width or 1)
-                parts = [] if done and self._loading.drop_last else self._collate(items)
+                done = len(items) < self._wanted
+                left = self.head - mark["batches"] * self._wanted if compared else 0
+                # Before collate_fn, which may change them at random.
+                samples = list(map(sample_digest, items[: 1 if deal else max(left, 0)]))
+                mine = items if deal is None else [items[i] for i in share(len(items), *deal)]
+                parts = [] if done and self._loading.drop_last else self._collate(mine)
                 mark = Mark(
                     batches=mark["batches"] + 1,
                     done=done,
@@ -98,6 +123,7 @@ class Reader:
                     carried=carried,
                     left=self.carryover.capture() if done else {},
                     digest=digest(parts) if self._training else "",
+                    samples=samples,
                 )
                 if done and self._stateful and self._training:
                     mark["state"]["spent"] = self._is_spent(mark["state"]["dataset"])
@@ -153,7 +179,7 @@ class Reader:
         reseed_in_epoch(self._seed, epoch, number, index, Purpose.STREAM)
         before = global_states() if self._may_draw_ahead and not self._drew_ahead else None
         # `islice(iterator, …)` would call `__iter__` again, which restarts some streams.
-        items = list(islice(_items(iterator), self._width or 1))
+        items = list(islice(_items(iterator), self._wanted))
         if before is not None:
             # A batched map has drawn for later steps under this step's seed. Loading its state
             # would draw for them again under another, so such a stream has to be read again.

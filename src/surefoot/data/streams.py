@@ -1,4 +1,8 @@
-"""The feed for data without a length. Each process reads a stream of its own."""
+"""The feed for data without a length.
+
+Each process reads a stream of its own. If those turn out to be one and the same, it is dealt out:
+each process still reads all of it, and keeps its share of every batch.
+"""
 
 import inspect
 import logging
@@ -6,6 +10,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any
 
 from surefoot.data.feed import Batch, Cursor, Feed, Loading
@@ -13,7 +18,7 @@ from surefoot.data.identity import Description, describe_samples, identity
 from surefoot.data.lockstep import Share, in_lockstep
 from surefoot.data.nested import digest
 from surefoot.data.plan import share
-from surefoot.data.reader import Chunk, Mark, Reader, start_mark
+from surefoot.data.reader import Chunk, Mark, Reader, Start, start_mark
 from surefoot.data.source import set_epoch
 from surefoot.data.workers import Crew, Workers
 from surefoot.errors import SurefootError, counted
@@ -53,6 +58,8 @@ class StreamFeed(Feed):
         self._workers: Workers | None = None
         self._marks: list[Mark] = []
         self._started = False
+        self._dealt = False
+        self._heads: list[list[str]] = []  # digests of each reader's first samples in the epoch
         self._reached: Cursor | None = None  # where the stream stands, once it has been read
         self._sought: tuple[Cursor, Batch, Generator[Batch, None, None]] | None = None
         self._difference: Finding | None = None
@@ -114,20 +121,20 @@ class StreamFeed(Feed):
                 "workers and processes. Of Hugging Face's, those with shuffle() or a random "
                 "batched map() cannot.",
             )
+        self._dealt = bool(self._marks_at(cursor) and cursor.stream.get("dealt"))
         jumps = cursor.batch > 0 or (self._reached is not None and self._reached is not cursor)
         origin = passed = cursor if seeks else self._epoch_start(cursor)
         seen, used, ended = 0, False, False
         try:
+            shares = self._distinct_shares(origin, jumps)
             for batch in in_lockstep(
-                self._shares(origin, jumps),
+                shares,
                 origin,
                 self._group,
-                wait_for_all=not self._training,
+                wait_for_all=self._dealt or not self._training,
                 pin_memory=self._loading.pin_memory,
             ):
-                if not self._started:
-                    self._started = True
-                    self._warn_if_unsharded(batch)
+                self._started = True
                 if batch.last:
                     ended = True
                     batch.after = replace(batch.after, stream=self._next_epoch())
@@ -216,7 +223,8 @@ class StreamFeed(Feed):
             # As in torch, what a stream counts in a worker ends with that worker.
             stay = self._workers_stay()
             marks = [start_mark(m, m.get("left") if stay else None) for m in self._marks]
-        return self._state(marks) if any(m["state"] or m["carried"] for m in marks) else None
+        needed = self._dealt or any(m["state"] or m["carried"] for m in marks)
+        return self._state(marks) if needed else None
 
     def _state(self, marks: list[Mark], turn: int = 0, checksum: str | None = "") -> dict[str, Any]:
         """The stream's part of a cursor. `checksum` covers the epoch's batches so far."""
@@ -227,27 +235,88 @@ class StreamFeed(Feed):
             "readers": list(marks),
             "checksum": checksum,
             "split": self._loading.micro_batch_size,
+            **({"dealt": True} if self._dealt else {}),
         }
+
+    def _distinct_shares(self, cursor: Cursor, jumps: bool) -> Iterator[Share]:
+        """The epoch's shares, of which no two readers give the same."""
+        shares = self._shares(cursor, jumps)
+        if cursor.batch > 0 or self._dealt or self._group.size * self._readers == 1:
+            return shares
+        ahead: list[Share] = []
+        if self._same_heads(shares, ahead):
+            if not self._one_shot:
+                self._end_workers()
+                self._dealt = True
+                return self._shares(cursor, jumps=True)
+            if self._training:  # the means of an evaluation are right all the same
+                raise SurefootError(
+                    f"All {self._group.size} processes read the same samples from the generator, "
+                    "so each would count that many times. Give each process its own part, or pass "
+                    "an object whose __iter__ starts over, which surefoot then shares out."
+                )
+        return chain(ahead, shares)
+
+    def _same_heads(self, shares: Iterator[Share], ahead: list[Share]) -> bool:
+        """Whether all processes begin with the same samples. Reads into `ahead` until it knows.
+
+        One batch would not tell: files that differ may begin alike.
+        """
+        while True:
+            ahead += islice(shares, self._readers)
+            ended = len(self._heads[0]) >= self._reader.head or self._marks[0]["done"]
+            everyone = self._group.gather((self._heads, ended))
+            by_process = [heads[0] for heads, _ in everyone]
+            by_worker = everyone[0][0]
+            if all(ended for _, ended in everyone):
+                break
+            if not (_may_be_same(by_process) or _may_be_same(by_worker)):
+                return False
+        if self._training and _are_same(by_worker):
+            raise SurefootError(
+                f"Each of the DataLoader's {self._readers} workers reads the same samples from the "
+                "stream, so each would count that many times. Give each worker its own part, by "
+                "torch.utils.data.get_worker_info(), or set num_workers=1."
+            )
+        return _are_same(by_process)
+
+    def _require_same(self, samples: list[str]) -> None:
+        if any(theirs != samples for theirs in self._group.gather(samples)):
+            raise SurefootError(
+                "The processes' streams began with the same samples, so surefoot shared "
+                "them out as one, but now they differ. Give each process its own part from the "
+                "first sample on, or all of them the same stream."
+            )
 
     def _shares(self, cursor: Cursor, jumps: bool) -> Iterator[Share]:
         """A chunk from each reader in turn, as DataLoader takes them."""
         state = cursor.stream or self._state([start_mark() for _ in range(self._readers)])
         marks, turn, checksum = list(state["readers"]), state["turn"], state["checksum"]
-        self._marks = marks
+        self._marks, self._heads = marks, [[] for _ in marks]
         chunks = [self._chunks(cursor.epoch, *each, jumps) for each in enumerate(marks)]
         while not all(mark["done"] for mark in marks):
             reader, turn = turn, (turn + 1) % self._readers
             if not marks[reader]["done"]:
                 parts, marks[reader] = next(chunks[reader])
-                if parts:
+                samples = marks[reader].pop("samples", [])
+                if self._dealt:
+                    self._require_same(samples)
+                else:
+                    self._heads[reader] += samples
+                # A process that is dealt nothing of a short batch must stay in step with the rest.
+                if parts or self._has_step(marks[reader], samples):
                     if checksum is not None:  # else it is unknown until the next epoch
                         checksum = digest([checksum, marks[reader]["digest"]])
                     yield Share(parts, stream=self._state(marks, turn, checksum))
 
     def _chunks(self, epoch: int, reader: int, mark: Mark, jumps: bool) -> Iterator[Chunk]:
         """Set a reader going, now rather than at the first `next`, so that all start together."""
-        index = self._group.rank * self._readers + reader
-        first, more = (epoch, (mark, index, jumps)), (epoch, None)
+        rank, size = self._group.rank, self._group.size
+        # The same seeds keep a stream that is dealt out the same on every process.
+        index = reader if self._dealt else rank * self._readers + reader
+        deal = (rank, size) if self._dealt else None
+        start = Start(mark, index, jumps, size * self._readers > 1, deal)
+        first, more = (epoch, start), (epoch, None)
         if self._crew.count == 0:
             return _from_reader(self._reader, first, more)
         if self._workers is None:
@@ -260,18 +329,8 @@ class StreamFeed(Feed):
             self._workers.submit(reader, request)
         return _from_worker(self._workers, reader, more, self._crew.prefetch)
 
-    def _warn_if_unsharded(self, batch: Batch) -> None:
-        if self._group.size == 1:
-            return
-        first = batch.micro_batches[0]
-        digests = self._group.gather(digest(first.data) if first.samples else None)
-        if len(set(digests)) == 1 and self._group.rank == 0:
-            log.warning(
-                "All %d processes read the same first batch from the stream, so each sample may "
-                "count that many times. Give each process its own part of the stream (for "
-                "Hugging Face: datasets.distributed.split_dataset_by_node).",
-                self._group.size,
-            )
+    def _has_step(self, mark: Mark, samples: list[str]) -> bool:
+        return self._dealt and bool(samples) and not (mark["done"] and self._loading.drop_last)
 
     def _empty(self, epoch: int) -> str:
         batch = f"full batch of {self._loading.batch_size}" if self._loading.drop_last else "sample"
@@ -279,6 +338,15 @@ class StreamFeed(Feed):
         if epoch > 0 or self._one_shot:
             return f"The stream is empty in epoch {epoch}{where}. {_ONE_SHOT_ADVICE}"
         return f"The stream is empty: it gave no {batch}{where}. Check its path and any filter."
+
+
+def _may_be_same(heads: list[list[str]]) -> bool:
+    return len(heads) > 1 and all(len(set(each)) == 1 for each in zip(*heads, strict=False))
+
+
+def _are_same(heads: list[list[str]]) -> bool:
+    """Samples that are all alike, such as a benchmark's zeros, show nothing."""
+    return len(heads) > 1 and all(each == heads[0] for each in heads) and len(set(heads[0])) > 1
 
 
 def _from_reader(reader: Reader, first: Any, more: Any) -> Iterator[Chunk]:
