@@ -38,6 +38,12 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "slow: too costly for CI; run with -m slow")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_state_folder(tmp_path_factory):
+    """Keys and invitations go here, and not into the home folder of whoever runs the tests."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True, scope="module")
 def imports_frozen():
     """Or every collection, and every run's search for schedulers, walks all the tests' imports."""

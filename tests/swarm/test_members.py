@@ -1,5 +1,7 @@
 """Who may join a swarm, and whose gradient counts."""
 
+import shutil
+
 import pytest
 import torch
 from support.training import logged, trainer
@@ -27,6 +29,7 @@ def test_only_the_invited_join(peers, tmp_path):
         return peers.command("train", "lm", "--out", tmp_path / "stranger", *words).end().refused()
 
     assert "members-only" in join()
+    assert "may be members-only" in join("strategy.open=true")
     other = tmp_path / "other"
     assert "copy that file" in join(f"strategy.invitation={other}") and not other.exists()
     other.write_text("surefoot-invitation-" + "0" * 64)
@@ -43,7 +46,7 @@ def test_the_state_is_served_to_a_peer_outside_the_dht_only_if_the_swarm_is_open
     peers, tmp_path, members_only
 ):
     """hivemind's authorisation does not cover the averagers, so their own check is tested."""
-    peers.train("a", min_peers=2, invitation=tmp_path / "team" if members_only else None)
+    peers.train("a", min_peers=2, open=not members_only)
     address = peers.address("a")
 
     def ask():
@@ -91,9 +94,26 @@ def test_making_an_invitation_is_announced_once(tmp_path, caplog):
     assert caplog.text.count(f"Made a new invitation, {tmp_path / 'team'}.") == 1
 
 
-def test_a_swarm_without_an_invitation_says_that_it_is_open(peers, tmp_path):
+def test_by_default_only_those_who_have_the_founders_invitation_join(peers, tmp_path, monkeypatch):
+    peers.train("a", min_peers=3)
+    peers.train("b", peers=peers.address("a"), min_peers=3)  # the same user's
+    address, invitation = peers.address("b"), peers.events("a", "swarm")[0]["invitation"]
+    assert invitation.startswith(str(tmp_path / "state"))
+    assert peers.command("monitor", address, "--once", "--json").end().json()["live_peers"] == 2
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "another user"))
+    words = ("--out", tmp_path / "stranger", *LM, *BRIEF, f"strategy.peers={address}")
+    assert "no invitation" in peers.command("train", "lm", *words).end().refused()
+    peers.train("c", peers=address, invitation=shutil.copy(invitation, tmp_path / "sent"))
+    peers.together("a", "b", "c", steps=1)
+
+
+def test_an_open_swarm_says_so_and_has_others_join_as_open(peers, tmp_path):
     words = ("--out", tmp_path / "a", *LM, "strategy=swarm", "steps=1")
-    assert "The swarm is open" in peers.command("train", "lm", *words).end().ok().err
+    said = peers.command("train", "lm", *words, "strategy.open=true").end().ok().err
+    assert "The swarm is open" in said and "strategy.open=true" in said
+    assert not (tmp_path / "state" / "surefoot" / "invitations").exists()
+    words += ("strategy.open=false",)
     inside = f"strategy.invitation={tmp_path}/a/team"
     assert "inside the run folder" in peers.command("train", "lm", *words, inside).end().refused()
 
@@ -125,6 +145,40 @@ def test_labels_in_the_wrong_unit_are_left_out_and_named(peers, tmp_path, compre
     culprit = peers.events("b", "swarm")[0]["peer"]
     for name in "ab":
         assert [event["peer"] for event in peers.events(name, "outlier")] == [culprit]
+
+
+@pytest.mark.parametrize("target_too", [True, False])
+def test_inputs_in_the_wrong_unit_do_not_reach_the_others_statistics(peers, tmp_path, target_too):
+    """With the right targets, BatchNorm hides the unit from the gradient."""
+    x = 1 + torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
+
+    def fit(name, unit, **swarm):
+        trainer(
+            tmp_path / name,
+            lambda model, batch: (model(batch[0]) - batch[1]).square().mean(),
+            lambda: nn.BatchNorm1d(4, momentum=1.0),
+            batch_size=256,
+            strategy={"name": "swarm", "min_peers": 2, **swarm},
+        ).fit(torch.utils.data.TensorDataset(unit * x, unit * x if target_too else x), steps=2)
+
+    first = peers.fork(fit, "a", 1)
+    second = peers.fork(fit, "b", 1000, peers=peers.address("a"))
+    assert (first.wait(), second.wait()) == (0, 0)
+    assert bool(peers.events("a", "outlier")) == target_too
+    weights = surefoot.load_weights(tmp_path / "a")
+    torch.testing.assert_close(weights["running_mean"], x.mean(0))
+    torch.testing.assert_close(weights["running_var"], x.var(0))
+
+
+def test_a_peer_that_fetches_an_outliers_state_keeps_its_own_buffers():
+    from surefoot.strategies.swarm.replica import Replica
+
+    theirs, mine = nn.BatchNorm1d(1), nn.BatchNorm1d(1)
+    theirs.weight.data.fill_(2), theirs.running_var.fill_(1e6)
+    server = Replica({"model": theirs}, [theirs.weight], ())
+    server.sound = server.is_outlier = True
+    Replica({"model": mine}, [mine.weight], ()).adopt(*server.pack(), at_least=0)
+    assert (mine.weight.item(), mine.running_var.item()) == (2, 1)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ _CONNECT_SECONDS = 10.0
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("peers", metavar="PEER", nargs="+", help="an address, or a run folder")
     parser.add_argument("--prefix", help="the swarm's prefix, if it has one of its own")
-    parser.add_argument("--invitation", metavar="FILE", help="that of a members-only swarm")
+    parser.add_argument("--invitation", metavar="FILE", help="unless you started that peer")
     parser.add_argument("--every", metavar="S", type=float, default=5, help="seconds between looks")
     parser.add_argument("--once", action="store_true", help="look once, and exit")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each look")
@@ -37,10 +37,13 @@ def run(args: argparse.Namespace) -> None:
     recorded = next((each for each in found if "prefix" in each), {})
     prefix = options.checked_prefix(args.prefix or recorded.get("prefix", options.DEFAULT_PREFIX))
     named = args.invitation or recorded.get("invitation")
-    invitation = Path(named).expanduser() if named else None
     helpers.load_hivemind()
+    from surefoot.strategies.swarm.members import known_invitation
     from surefoot.strategies.swarm.node import Node
 
+    invitation = Path(named).expanduser() if named else None
+    if not (named or recorded):
+        invitation = known_invitation(peers)
     output.show_notices()
     reader = options.SwarmOptions(
         peers, client_mode=True, timeout=_CONNECT_SECONDS, invitation=invitation

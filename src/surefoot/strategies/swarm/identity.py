@@ -43,6 +43,13 @@ class Identity:
             ) from error
         return cls(path, key, RSASignatureValidator(key).local_public_key)
 
+    @property
+    def peer_id(self) -> str:
+        """The last part of the peer's addresses."""
+        from hivemind.p2p import PeerID
+
+        return PeerID.from_identity(self.path.read_bytes()).to_base58()
+
     def seed(self, run_seed: int) -> int:
         """A seed that no other peer has, though all were started with one command."""
         digest = hashlib.sha256(self.owner + str(run_seed).encode()).digest()
@@ -64,10 +71,13 @@ class Identity:
         return self.path.with_name(f"{self.path.name}.port")
 
 
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "surefoot"
+
+
 def _default_path(location: str) -> Path:
     # By place and not by the run's id, so that a copy of a folder is another peer.
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
-    return home / "surefoot" / "peers" / f"{hashlib.sha256(location.encode()).hexdigest()[:16]}.key"
+    return state_folder() / "peers" / f"{hashlib.sha256(location.encode()).hexdigest()[:16]}.key"
 
 
 def _generate(path: Path) -> None:

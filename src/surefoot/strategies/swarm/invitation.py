@@ -8,7 +8,7 @@ from typing import Any
 
 from surefoot.strategies.swarm.options import SwarmOptions
 
-_SHARED_OPTIONS = ("prefix", "compression", "min_peers", "matchmaking", "timeout")
+_SHARED_OPTIONS = ("prefix", "compression", "min_peers", "matchmaking", "timeout", "open")
 _OWN_SETTINGS = ("strategy", "device", "workers", "trackers", "max_time", "watchdog")
 
 
@@ -38,7 +38,10 @@ def invitation(
     for name in ("prefix", "invitation"):
         watch += [f"--{name}", strategy[name]] if name in strategy else []
     if options.invitation:
-        how += f"\n\nEach needs a copy of {options.invitation}. Send it privately."
+        how += (
+            f"\n\nAnyone else needs a copy of {options.invitation}, and gives its path as the "
+            "invitation. Send it privately."
+        )
     return f"{how}\n\nTo watch the swarm:\n\n    {shlex.join(watch)}\n"
 
 

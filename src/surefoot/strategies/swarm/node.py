@@ -298,7 +298,10 @@ def _wait_for_all(futures: list[Any], seconds: float) -> None:
 
 def _refused(options: SwarmOptions) -> str:
     if options.invitation:
-        return f" The swarm may be open, or have another invitation than {options.invitation}."
+        return (
+            f" The swarm may have another invitation than {options.invitation}, or be open: then "
+            "give open=true."
+        )
     return " The swarm may be members-only: ask a member for its invitation, and give that file."
 
 

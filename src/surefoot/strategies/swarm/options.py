@@ -31,6 +31,7 @@ class SwarmOptions:
     matchmaking: float = DEFAULT_MATCHMAKING_SECONDS
     timeout: float = DEFAULT_TIMEOUT_SECONDS
     invitation: Path | None = None
+    open: bool = False
 
     @property
     def silence(self) -> float:
@@ -61,8 +62,11 @@ class SwarmOptions:
         return options
 
     def _check(self) -> None:
-        if not isinstance(self.client_mode, bool):
-            raise SurefootError(f"client_mode is true or false, not {self.client_mode!r}.")
+        for name in ("client_mode", "open"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise SurefootError(f"{name} is true or false, not {value!r}.")
+        if self.open and self.invitation:
+            raise SurefootError("An open swarm has no invitation. Leave out one of the two.")
         if self.client_mode and not self.peers:
             raise SurefootError(
                 "Nobody can connect to a peer in client mode, so it cannot start a swarm. "

@@ -41,6 +41,22 @@ def outliers(said: Mapping[Any, Any]) -> dict[Any, tuple[str, float]]:
     return found
 
 
+def agreed(said: Mapping[Any, Any], count: int) -> list[bool]:
+    """For each buffer, whether its sizes on the members that were averaged are within the bound.
+
+    A normalisation layer hides inputs in the wrong unit from the gradient. Of two peers, nothing
+    says which has the right unit, so each then keeps its own statistics.
+    """
+    try:
+        rows = [told["note"] for told in said.values() if told["note"] is not None]
+        columns = list(zip(*rows, strict=True))
+        if len(columns) == count:
+            return [max(each) <= BOUND * min(each) for each in columns]
+    except (LookupError, TypeError, ValueError):
+        pass
+    return [False] * count
+
+
 def _has_size(told: Any) -> bool:
     """A stranger may say anything."""
     match told:

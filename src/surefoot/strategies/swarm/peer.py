@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import hivemind
@@ -23,7 +24,7 @@ from surefoot.strategies.swarm.compression import COMPRESSIONS
 from surefoot.strategies.swarm.helpers import Interrupted
 from surefoot.strategies.swarm.metrics import name_of
 from surefoot.strategies.swarm.node import POLL_SECONDS, Node
-from surefoot.strategies.swarm.outliers import Size, outliers
+from surefoot.strategies.swarm.outliers import Size, agreed, outliers
 from surefoot.strategies.swarm.replica import Replica, Unusable, drift, pieces
 from surefoot.strategies.swarm.tracker import Tracker
 
@@ -166,23 +167,32 @@ class Peer(hivemind.Optimizer):
     def average_weights(self, peers: int) -> None:
         """Meet the peers of the last round again, for their weights and buffers."""
         replica, averager = self._replica, self.state_averager
-        groups: list[Sequence[Tensor]] = [replica.parameters, replica.buffers()]
+        buffers = replica.buffers()
+        groups: list[Sequence[Tensor]] = [replica.parameters, buffers]
         with averager.get_tensors() as flats, torch.no_grad():
             for flat, group in zip(flats, groups, strict=False):
                 for tensor, place in pieces(flat, group):
                     place.copy_(tensor)
             if not all(map(is_finite, flats)):
                 return
-        control = averager.begin_round(replica.step, size=peers, least=2, weight=1.0, note=None)
-        if self._outcome(control, 2, self._node.options.silence) is None:
+        # An outlier takes the others' mean, and has no part in it.
+        sizes = None if replica.is_outlier else [float(each.double().norm()) for each in buffers]
+        control = averager.begin_round(
+            replica.step, size=peers, least=2, weight=float(not replica.is_outlier), note=sizes
+        )
+        members = self._outcome(control, 2, self._node.options.silence)
+        if members is None or not any(map(_has_weight, members.values())):
             return
+        taken = [[True] * len(replica.parameters), agreed(members, len(buffers))]
         with averager.get_tensors() as flats, torch.no_grad(), replica.lock:
             if not all(map(is_finite, flats)):
                 self._refuse("The averaged weights are not finite")
                 return
-            for flat, group in zip(flats, groups, strict=False):
-                for tensor, place in pieces(flat, group):
+            for flat, group, takes in zip(flats, groups, taken, strict=False):
+                for tensor, place in compress(pieces(flat, group), takes):
                     tensor.copy_(place)
+        if not all(taken[1]):
+            self._refuse("The peers' buffers differ more than tenfold, so their data may be unlike")
 
     def serve_stragglers(self) -> None:
         """At the end of the run, stay until those who missed the last step have its state."""
@@ -215,7 +225,7 @@ class Peer(hivemind.Optimizer):
     def _least(self) -> int:
         # A client that stepped alone would be ahead for good, as it cannot serve its state.
         # An outlier that did would hand its state to the others as they caught up.
-        needs_company = self.client_mode or self._size.name in self._outliers
+        needs_company = self.client_mode or self._replica.is_outlier
         return max(self._node.options.min_peers, 2 if needs_company else 1)
 
     def _wait_for_enough_peers(self) -> None:
@@ -289,6 +299,7 @@ class Peer(hivemind.Optimizer):
             )
             self._event(self._replica.step + 1, "outlier", peer=name)
         self._outliers = set(factors)
+        self._replica.is_outlier = self._size.name in factors
 
     def _outcome(self, control: Any, least: int, search_seconds: float) -> dict[Any, Any] | None:
         """What the members of a round said. None if it failed, or there is no use in waiting."""
@@ -406,6 +417,10 @@ class Peer(hivemind.Optimizer):
 
     def __del__(self) -> None:
         """hivemind's would fail on a peer that never got started."""
+
+
+def _has_weight(told: Any) -> bool:
+    return isinstance(told, dict) and told.get("note") is not None
 
 
 def _placeholder(tensors: Sequence[Tensor]) -> Tensor:

@@ -35,6 +35,8 @@ class Replica:
         self.step = 0
         self.sound = False
         """False from a fault until the backup is in place. Nothing is served meanwhile."""
+        self.is_outlier = False
+        """Whether its last gradient was left out. Its buffers then follow data that is suspect."""
         self.lock = threading.Lock()
         """Held while the state changes, as another thread serves it."""
         self._model: nn.Module = entries["model"]
@@ -75,6 +77,7 @@ class Replica:
             for name, copy in copies.items():
                 copy.copy_(plain(tensors[name].detach()))
             header = {"step": self.step, "trees": trees, "layout": layout}
+            header["outlier"] = self.is_outlier
         self._refuse_non_finite(copies)
         return json.dumps({**header, "checksum": checksum(raw(data))}), data
 
@@ -98,7 +101,10 @@ class Replica:
         except (LookupError, TypeError, ValueError, RuntimeError, SurefootError) as error:
             raise Unusable("it is malformed") from error
         with self.lock:
+            own = [each.clone() for each in self.buffers()] if header.get("outlier") else []
             self.state.restore(saved)
+            for buffer, kept in zip(self.buffers(), own, strict=False):
+                buffer.copy_(kept)
             self.step = step
 
     def _refuse_non_finite(self, tensors: Mapping[str, Tensor]) -> None:

@@ -59,6 +59,7 @@ class Swarm(Strategy):
         matchmaking: float | str = defaults.DEFAULT_MATCHMAKING_SECONDS,
         timeout: float | str = defaults.DEFAULT_TIMEOUT_SECONDS,
         invitation: str | os.PathLike[str] | None = None,
+        open: bool = False,
     ) -> None:
         self._options = SwarmOptions.of(
             peers=peers,
@@ -73,6 +74,7 @@ class Swarm(Strategy):
             matchmaking=matchmaking,
             timeout=timeout,
             invitation=invitation,
+            open=open,
         )
         load_hivemind()
         self._peer: Peer | None = None
@@ -96,10 +98,13 @@ class Swarm(Strategy):
         return super().materialise(module, job)
 
     def start(self, fit: Fit) -> Started:
+        from surefoot.strategies.swarm.members import invitation_for
+
         self._take(fit.trainables)
         self._location = fit.folder.location
         self._identity = Identity.of(fit.folder, self._options.identity)
-        local, invitation = fit.folder.local_path, self._options.invitation
+        local, invitation = fit.folder.local_path, invitation_for(self._options, self._identity)
+        self._options = replace(self._options, invitation=invitation)
         if local and invitation and invitation.resolve().is_relative_to(local.resolve()):
             raise SurefootError(
                 f"The invitation {invitation} would be inside the run folder, which gets copied "
@@ -220,7 +225,7 @@ class Swarm(Strategy):
         else:
             log.warning(
                 "The swarm is open: anyone who can reach a peer can read the model and change it. "
-                "The strategy's option invitation makes a swarm members-only."
+                "Without open=true, a swarm is members-only."
             )
         if not options.peers:
             extra = context.info.extra or {}
