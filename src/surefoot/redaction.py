@@ -47,5 +47,7 @@ def _is_secret(key: object, value: Any) -> bool:
     name = "_".join(_WORD.findall(str(key))).lower()
     if value is None or isinstance(value, bool) or not _SECRET_NAME.fullmatch(name):
         return False
+    if isinstance(value, int | float):  # such as a class or a probability named "secret"
+        return "pass" in name
     # A model's "token" is a number or a short piece of text, such as "[MASK]".
     return name != "token" or (isinstance(value, str) and len(value) >= 16)

@@ -27,7 +27,7 @@ def state():
         ("counts", "best", 7.0, "is 7.0, and was 7"),
         ("counts", "table", np.arange(3.0), "is of type float64, and was of type int64"),
         ("counts", "new", 0, "was not saved"),
-        ("counts", "best", {}, "is missing"),
+        ("counts", "best", {}, "is {}, and was 7"),
     ],
 )
 def test_a_change_is_named_and_nothing_else_is(entry, key, value, expected):
@@ -56,3 +56,11 @@ def test_tied_tensors_are_hashed_once(monkeypatch):
     weight = torch.ones(3)
     table = digest({"a": weight, "b": weight.detach()})
     assert (table["a"], len(hashed)) == (table["b"], 1)
+
+
+def test_lists_and_empty_dicts_show_where_they_differ():
+    old = {"short": [1, 0.5], "long": [0] * 99 + [1], "keys": {"a": {}, "b": 1}}
+    new = {"short": [2, 0.5], "long": [0] * 99 + [2], "keys": {"b": 1}}
+    found = diff(digest(old), digest(new))
+    assert found.pop("long").endswith("0, 1]")
+    assert found == {"short/0": "is 2, and was 1", "keys/a": "is missing"}

@@ -1,5 +1,6 @@
 """However the same data is saved, the same rows come out."""
 
+import bz2
 import codecs
 import csv
 import gzip
@@ -9,7 +10,7 @@ import json
 import pytest
 
 from surefoot.errors import SurefootError
-from surefoot.recipes.files import Column, read_rows
+from surefoot.recipes.files import Column, read_rows, read_text
 
 TEXT = Column("text", ("sequence", "smiles", "review"))
 LABELLED = [TEXT, Column("label", ("class", "target"), "label")]
@@ -268,3 +269,18 @@ def test_one_stray_byte_leaves_the_other_rows_of_a_utf_8_file_as_they_are(read):
     table = "text\tlabel\n" + "".join(f"{text}\t1\n" for text in texts)
     found = read("a.tsv", table.encode() + "café\t0\n".encode("cp1252"), LABELLED)
     assert found == [*((text, "1") for text in texts), ("café", "0")]
+
+
+@pytest.mark.parametrize(
+    "packed",
+    [
+        lambda text: bz2.compress(text.encode(), 5),
+        lambda text: text.encode("cp1252"),
+        lambda text: text.encode(),  # with its one accent across two blocks
+    ],
+)
+def test_one_accent_among_many_plain_rows(tmp_path, packed):
+    rows = "".join(f"lazy pizza number {i},positive\n" for i in range(9000))
+    text = f"{rows[: 2**18 - 1]}é\n{rows[:999]}"
+    (tmp_path / "a.txt").write_bytes(packed(text))
+    assert read_text(tmp_path / "a.txt") == text

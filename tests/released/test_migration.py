@@ -36,7 +36,8 @@ def test_what_training_had_frozen_or_put_in_another_mode_comes_back(loop):
         }
         old = {"_gradients": {"pending": {}, "zero": [], "kept": False, **flags}}
     else:
-        changed = {"0.bias/requires_grad": False, "/training": False, "1/training": False}
+        changed = {"_orig_mod.0.bias/requires_grad": False, "_orig_mod/training": False}
+        changed["_orig_mod.1/training"] = False  # as torch.compile names them
         old = {"_switches": {"phase": "train", "changed": changed}}
     model = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Dropout())
     modes = Modes(State({"model": model}), phased=loop == "Trainer")

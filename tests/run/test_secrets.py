@@ -27,7 +27,17 @@ def test_settings_that_only_sound_like_secrets_stay():
     settings = {"pad_token": "<|endoftext|>" * 2, "max_tokens": 64, "token": "[MASK]"}
     settings |= {"key": "loss", "sort_key": "length", "use_auth_token": True, "hub_token": None}
     settings |= {"data": "s3://bucket/a:b@c", "name": "task-with-a-long-name-that-has-many-words"}
+    settings |= {"p_secret": 0.1, "label2id": {"secret": 0}}
     assert redacted(settings) == settings
+
+
+def test_a_signature_in_the_name_of_the_data_is_not_stored_or_compared(tmp_path):
+    for steps, signature in enumerate(["MadeUpOne", "MadeUpTwo"], 1):
+        data = torch.utils.data.TensorDataset(torch.ones(4))
+        data.surefoot_id = f"https://host/a?sig={signature}"
+        with surefoot.Run(tmp_path, {"s": {}}) as run:
+            assert len(list(run.batches(data, 2, steps=steps))) == 1
+    assert "MadeUp" not in (tmp_path / "run.json").read_text()
 
 
 @pytest.mark.parametrize(

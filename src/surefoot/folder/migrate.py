@@ -3,6 +3,7 @@
 Format 1 was written by releases 0.2 and 0.3.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,7 @@ _REMOVED = {
     "weak-to-strong": _NA,
 }
 _MOST_KEPT = 100_000
+_WRAPPER_LEVEL = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def migrate(content: Json) -> Json:
@@ -83,6 +85,7 @@ def _switches(old: Json) -> dict[str, Json]:
     flags: dict[str, Json] = {"requires_grad": {}, "training": {}}
     for key, value in _members(old["changed"]).items():
         name, _, flag = key.rpartition("/")
+        name = _WRAPPER_LEVEL.sub("", f"{name}.").removesuffix(".")
         flags[flag][f"model/{name and name + '.'}" if flag == "training" else name] = value
     return {"_modes": {"phase": old["phase"], **{k: _tree(v) for k, v in flags.items()}}}
 

@@ -52,6 +52,7 @@ from surefoot.run.resume import Plan, Refusal, Wanted, Work
 from surefoot.run.save_policy import Hold, SavePolicy
 from surefoot.run.settings import as_built, environment
 from surefoot.run.survey import survey
+from surefoot.state import gradients
 
 log = logging.getLogger("surefoot")
 
@@ -171,7 +172,7 @@ class Session:
     def _of_first(self, work: Work) -> Work:
         """With the first process's account of the data, as a stream's may differ by process."""
         if isinstance(data := work.data, Description):
-            work = replace(work, data=dict(data), data_bits=data.bits, data_draws=data.draws)
+            work = replace(work, data=redacted(data), data_bits=data.bits, data_draws=data.draws)
             if holds_any(self.checkpoints.state, data.sources):
                 work = resume.without_hashes(work)
         told = {name: getattr(work, name) for name in ("data", "data_bits", "data_draws")}
@@ -226,6 +227,9 @@ class Session:
         """Before the first step: take back what a framework's start-up hooks did to the state."""
         checkpoint = self._restored or self.checkpoints.newest_sound(self.step)
         self.checkpoints.undo_changes(checkpoint, self._way_to_load(checkpoint))
+        if gradients.ENTRY not in (state := self.checkpoints.state).entries:
+            for parameter in state.parameter_names():
+                parameter.grad = None
         self.log.drop_step()
 
     def begin(self) -> None:
@@ -296,7 +300,7 @@ class Session:
 
     def change_data(self, data: dict[str, Any]) -> None:
         """Record the data of the epoch that is about to begin, for a loop that changes it."""
-        info = resume.with_data(self.info, self.cursor.epoch, self._world.broadcast(dict(data)))
+        info = resume.with_data(self.info, self.cursor.epoch, self._world.broadcast(redacted(data)))
         if info is not self.info:
             self.info = info
             self._write_info()

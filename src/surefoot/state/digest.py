@@ -6,6 +6,8 @@ Values may be live, as `State.capture` gives them, or saved, with their tensors 
 import json
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +53,8 @@ class _Dense(NamedTuple):
 
 
 _Leaves = dict[str, _Dense | str]
+_MOST_ITEMS = 64
+"""A longer list of numbers or texts is one value, for speed."""
 
 
 def digest(values: Mapping[str, Any]) -> Digest:
@@ -110,6 +114,8 @@ def _how(old: Mark | str | None, new: Mark | str | None) -> str:
         return "was not saved" if old is None else "is missing"
     if isinstance(old, str) or isinstance(new, str):
         then, now = (each if isinstance(each, str) else "a tensor" for each in (old, new))
+        if (same := len(list(takewhile(bool, map(eq, then, now))))) > 50:
+            then, now = (f"...{each[same - 10 :]}" for each in (then, now))
         return f"is {now:.60}, and was {then:.60}"
     if old.shape != new.shape:
         return f"has shape {list(new.shape)}, and had {list(old.shape)}"
@@ -137,10 +143,12 @@ def _walk(value: Any, name: str) -> Iterator[tuple[str, _Dense | str]]:
     elif isinstance(value, Stored):
         yield name, _Dense(str(value.dtype), value.shape, value)
     elif isinstance(value, dict):
+        if not value:
+            yield name, "{}"
         for key, item in value.items():
             yield from _walk(item, f"{name}/{key_text(key)}")
     elif isinstance(value, list | tuple | deque):
-        if SCALARS.issuperset(map(type, value)):
+        if not 0 < len(value) <= _MOST_ITEMS and SCALARS.issuperset(map(type, value)):
             yield name, repr(list(value))
         else:
             yield from _walk(dict(enumerate(value)), name)

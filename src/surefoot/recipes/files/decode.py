@@ -2,6 +2,7 @@
 
 import io
 import lzma
+import operator
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -24,7 +25,7 @@ PIECE_CHARACTERS = 2**18
 LONGEST_LINE = 2**26
 
 # By its first bytes, as browsers and scripts unpack or rename a file and leave its ending.
-_PACKINGS = {b"\x1f\x8b": "gzip", b"BZh91AY": "bz2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+_PACKINGS = {b"\x1f\x8b": "gzip", b"BZh.1AY": "bz2", b"\xfd7zXZ": "xz", b"[(]\xb5/\xfd": "zstd"}
 _BLOCK_BYTES = 2**18
 _SEARCHED_BYTES = 2**26
 """How far a file of any size is searched for a byte that shows its encoding."""
@@ -42,6 +43,8 @@ _GUESSES = {
 # Almost any bytes decode as Windows-1252, so these are candidates too, in order to be refused.
 _OTHER_SCRIPTS = ("cp1250", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
 _CONFIDENT = 0.1
+_LEAST_EVIDENCE = 8
+"""Characters that another script would read otherwise. A guess from fewer is chance."""
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or text",
@@ -72,7 +75,7 @@ class DataFile:
                 limits.check_bytes(path, path.stat().st_size if self.whole else 0)
                 start = self._raw.peek()
                 packing = next(
-                    (n for magic, n in _PACKINGS.items() if start.startswith(magic)), None
+                    (n for magic, n in _PACKINGS.items() if re.match(magic, start)), None
                 )
                 if packing not in compr:
                     raise SurefootError(
@@ -99,7 +102,7 @@ class DataFile:
             for block in iter(partial(file.read, _BLOCK_BYTES), b""):
                 size += len(block)
                 if not sample and (not block.isascii() or b"\0" in block):
-                    sample = block
+                    sample = block + file.readline(_BLOCK_BYTES)  # and so no part of a character
                 if self.whole:  # nothing is kept yet: a small file may unpack to any size
                     limits.check_bytes(self.path, size)
                 elif sample or size >= _SEARCHED_BYTES:
@@ -130,7 +133,7 @@ class DataFile:
         sample = self.measure()
         guess = chardet.detect(
             sample,
-            max_bytes=_BLOCK_BYTES,
+            max_bytes=len(sample) or 1,
             include_encodings=[*_CERTAIN, *_GUESSES, *_OTHER_SCRIPTS],
             compat_names=False,
         )
@@ -142,12 +145,17 @@ class DataFile:
             )
         if found in _CERTAIN:
             return _CERTAIN[found]
-        if found in _OTHER_SCRIPTS and guess["confidence"] > _CONFIDENT:
+        if found in _OTHER_SCRIPTS and guess["confidence"] > _CONFIDENT and _shows(sample, found):
             raise SurefootError(f"{path} seems to be in the encoding {found}: save it as UTF-8.")
         found = found if found in _GUESSES else "cp1252"
         message = "%s is read as %s. If that garbles its text, save it as UTF-8."
         log.warning(message, path, _GUESSES[found])
         return "sloppy-windows-1252" if found == "cp1252" else found
+
+
+def _shows(sample: bytes, encoding: str) -> bool:
+    readings = (sample.decode(each, "replace") for each in (encoding, "cp1252"))
+    return sum(map(operator.ne, *readings)) >= _LEAST_EVIDENCE
 
 
 def read_text(path: str | Path) -> str:
