@@ -33,6 +33,10 @@ OTHER_PACKAGES = {
         *("_get_loops_state_dict", "_iterator", "_last_train_dl_reload_epoch"),
         *("_logger_connector", "_mode", "_results", "_signal_connector"),
         *("_set_sampler_epoch", "_val_check_time_interval"),
+        *("_data_source", "_default_root_dir", "_user_managed"),
+    },
+    "integrations/transformers": {
+        *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"),
     },
     "recipes/kinds.py": {"_add"},
     "trainer/metrics.py": {"_defaults", "_to_sync", "_update_count", "_reductions"},

@@ -11,7 +11,7 @@ import pytest
 from support import lightning_job, supervised, transformers_job
 from support.command import surefoot as command
 from support.distributed import Job
-from support.moments import Moments, ending, finish, passed, result, start
+from support.moments import Moments, ending, finish, passed, result, run_in, start
 from support.processes import Child, wait_until
 from support.training import events, logged, logged_step
 
@@ -66,7 +66,7 @@ def test_a_kill_that_loses_steps_and_the_frameworks_own_checkpoints(name, straig
 @pytest.mark.parametrize("damage", ["truncated", "four bytes"])
 def test_a_damaged_checkpoint(name, straight, tmp_path, damage):
     assert start(JOBS[name], tmp_path, IN_STEP_5[name]) == -9
-    (file,) = tmp_path.glob("surefoot/checkpoints/step-00000004/state-*.safetensors")
+    (file,) = run_in(tmp_path).glob("checkpoints/step-00000004/state-*.safetensors")
     whole = file.read_bytes()
     changed = whole[:-40] + bytes(byte ^ 0xFF for byte in whole[-40:-36]) + whole[-36:]
     file.write_bytes(whole[: len(whole) // 2] if damage == "truncated" else changed)
@@ -82,7 +82,7 @@ def test_a_nan_sample_costs_its_steps_and_no_more(name, straight, tmp_path):
     assert {event["reason"] for event in skips} == {"the loss is not finite"}
     first, second = sorted({event["step"] for event in skips})
     assert first <= 3 < second
-    folder = RunFolder(tmp_path / "surefoot")
+    folder = RunFolder(run_in(tmp_path))
     with open_entries(folder, folder.resolve("last")) as saved:
         assert {float(each["step"].read()) for each in saved["optimizer"]["state"].values()} == {4}
 
@@ -132,8 +132,9 @@ def test_a_run_can_be_extended(name, tmp_path):
 
 def test_other_settings_are_refused(name, tmp_path, capfd):
     key = {"lightning": "accumulate_grad_batches", "transformers": "gradient_accumulation_steps"}
-    assert start(JOBS[name], tmp_path, IN_STEP_2[name]) == -9
-    assert start(JOBS[name], tmp_path, **{key[name]: 1}) == 1
+    named = {"folder": tmp_path / "surefoot"}
+    assert start(JOBS[name], tmp_path, IN_STEP_2[name], **named) == -9
+    assert start(JOBS[name], tmp_path, **{key[name]: 1}, **named) == 1
     assert f"{key[name]} was 2, and is now 1" in capfd.readouterr().err
 
 

@@ -275,19 +275,6 @@ def test_what_a_hook_adds_that_needs_pickle_is_announced(tmp_path, capfd):
     assert "'config' is a Signature, which cannot be stored" in capfd.readouterr().err
 
 
-def test_new_hparams_on_a_finished_run_are_announced(tmp_path, capfd):
-    class Tuned(Module):
-        def __init__(self, noise, dropout):
-            super().__init__(noise)
-            self.save_hyperparameters()
-
-    for dropout, warns in ((0.1, False), (0.1, False), (0.3, True)):
-        assert start(logged_job, tmp_path, every=100, module=partial(Tuned, dropout=dropout)) == 0
-        said = capfd.readouterr().err
-        assert ("Nothing was trained with the new settings" in said) == warns
-    assert "hparams.dropout was 0.1, and is now 0.3" in said
-
-
 def test_a_hook_that_needs_a_finished_epoch(tmp_path, capfd):
     class Late(Module):
         def on_save_checkpoint(self, checkpoint):

@@ -1,7 +1,6 @@
 """The features of transformers' Trainer, through kills and against the stock one."""
 
 import json
-import logging
 import os
 import runpy
 import shutil
@@ -98,22 +97,6 @@ def test_a_resume_does_not_evaluate_on_start_again(tmp_path):
     last = result(tmp_path / "stock")["step"]  # two steps before it, the patience has one left
     ended = finish(job, tmp_path / "killed", [f"step {last - 1}"], **options)
     assert ended["result"] == result(tmp_path / "stock")
-
-
-def test_new_hparams_on_a_finished_run_are_announced(tmp_path, capfd):
-    def train(dropout):
-        logging.getLogger().handlers.clear()  # pytest's, which would take the notices
-        forget_deepspeed()
-        model = Model()
-        model.config = transformers.PretrainedConfig(dropout=dropout)
-        arguments = TrainingArguments(str(tmp_path), use_cpu=True, max_steps=1, save_strategy="no")
-        Trainer(model, arguments, train_dataset=Rows(8)).train()
-
-    for dropout, warns in ((0.1, False), (0.1, False), (0.3, True)):
-        assert Child(train, dropout).wait() == 0
-        said = capfd.readouterr().err
-        assert ("Nothing was trained with the new settings" in said) == warns
-    assert "hparams.dropout was 0.1, and is now 0.3" in said
 
 
 def test_a_subclass_with_a_loader_of_its_own(tmp_path):
@@ -219,7 +202,7 @@ def test_the_chat_example(tmp_path, capfd):
     assert capfd.readouterr().out.splitlines()[-1] == "red"
     assert run_with_kills(script, killed, last_step=20, kills=2, seed=0) >= 1
     assert events(killed, "resume") and logged(killed, "mean_token_accuracy")
-    assert outcome(killed) == outcome(straight)
+    assert outcome(killed / "run-1") == outcome(straight / "run-1")
     adapter = "adapter_model.safetensors"
     assert (killed.parent / adapter).read_bytes() == (straight.parent / adapter).read_bytes()
     surefoot.export(killed, tmp_path / "exported", format="folder")

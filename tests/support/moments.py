@@ -6,11 +6,19 @@ from pathlib import Path
 
 from support.processes import Child, die, wait_until
 from support.training import lines, logged_step
+from surefoot.cli.steering import open_run
 from surefoot.folder.folder import RunFolder
+
+
+def run_in(root):
+    """The folder of the run that started last."""
+    return Path(open_run(str(root / "surefoot")).location)
 
 
 class Moments:
     """A job calls it with the name of each moment. It notes the name, and dies at `fatal`."""
+
+    __slots__ = ("action", "every", "fatal", "root")  # or they would count as settings of the job
 
     def __init__(self, root, fatal=None, *, every=1, action=die):
         self.root, self.fatal, self.every, self.action = Path(root), fatal, every, action
@@ -20,8 +28,8 @@ class Moments:
             print(name, file=file)
         if name == self.fatal:
             # Saves run in the background. Wait, so that the test knows where the resume begins.
-            due = logged_step(self.root / "surefoot") // self.every * self.every
-            wait_until(lambda: max(RunFolder(self.root / "surefoot").steps()) >= due)
+            due = logged_step(run_in(self.root)) // self.every * self.every
+            wait_until(lambda: max(RunFolder(run_in(self.root)).steps()) >= due)
             self.action()
 
 
@@ -52,7 +60,7 @@ def finish(job, root, kills=(), **options):
 
 def ending(root):
     """The saved bits, the log, and what the job itself wrote of its end. No alarm is on record."""
-    folder = root / "surefoot"
+    folder = run_in(root)
     manifest = RunFolder(folder).resolve("last")
     assert manifest.record.finished
     events = lines(folder, "events.jsonl")

@@ -84,7 +84,8 @@ def job(
     data=None,
     own_checkpoint=None,
     save_every=None,
-    strict=False,
+    strict=True,
+    folder=None,
     **options,
 ):
     warnings.simplefilter("error", RuntimeWarning)
@@ -118,7 +119,7 @@ def job(
         train_dataset=train if data is None else data(train),
         eval_dataset=Rows(6, noise=augment),
         callbacks=[Marks(moments), *callbacks()],
-        **({} if stock else {"save_every": save_every, "strict": strict}),
+        **({} if stock else {"save_every": save_every, "strict": strict, "folder": folder}),
     )
     trainer.remove_callback(PrinterCallback)
     output = trainer.train(own_checkpoint)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 from surefoot.debug import runs
 from surefoot.debug.diagnosis import diagnose, differ, log_partings
 from surefoot.debug.processes import Tree
+from surefoot.debug.questions import Question
 from surefoot.errors import TIME_LIMIT_STATUS, SurefootError, TrainingError
 from surefoot.folder.folder import RunFolder
-from surefoot.run.observer import Observer, observed_by
+from surefoot.run.observer import observed_by
 
 _SAVES_IN_SHORTEST = 8
 _MOST_SAVES = 50
@@ -68,7 +69,7 @@ def drilled(**hook: Any) -> dict[str, str]:
 
 
 @dataclass
-class Drilled(Observer):
+class Drilled(Question):
     """The script's side of a drill."""
 
     save_every: int | None = None
@@ -78,6 +79,13 @@ class Drilled(Observer):
     """Save and exit once the run is at this step."""
     pause: dict[str, Any] | None = None
     """The folder and the step at which to wait for the kill, so that no run is too quick for it."""
+    root: str | None = None
+    """The folder that the command was given."""
+
+    def elsewhere(self, folder: str) -> str | None:
+        if self.root is None or Path(folder).resolve().is_relative_to(Path(self.root).resolve()):
+            return None
+        return os.path.join(self.root, ".files")
 
     def options(self, folder: RunFolder | None = None) -> dict[str, Any]:
         from surefoot.run.options import Cadence
@@ -231,7 +239,7 @@ class Drill:
 
     def _start(self, hook: Mapping[str, Any]) -> Tree:
         self._starts += 1
-        return Tree(self._command, os.environ | drilled(**hook), self._log)
+        return Tree(self._command, os.environ | drilled(**hook, root=str(self._folder)), self._log)
 
     @property
     def _log(self) -> Path:

@@ -18,13 +18,13 @@ from torch import Tensor
 from surefoot.data import Batch, MicroBatch
 from surefoot.data.nested import map_leaves
 from surefoot.debug.probe import Probe
+from surefoot.debug.questions import Question
 from surefoot.errors import Stopped, SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.stages import started
 from surefoot.folder.status import status
 from surefoot.group import Group
 from surefoot.run.guard import Skip
-from surefoot.run.observer import Observer
 from surefoot.run.options import Cadence
 from surefoot.run.resume import Plan
 from surefoot.run.session import Session
@@ -32,7 +32,9 @@ from surefoot.trainer.loop import Computed
 from surefoot.trainer.loss import as_loss
 
 
-class Replay(Observer):
+class Replay(Question):
+    reads_only = True
+
     def __init__(self, *, work: str, folder: str, step: int, explain: bool, pdb: bool) -> None:
         """`step` is numbered as in the log. Without `explain`, only its samples are asked for.
 
@@ -61,6 +63,9 @@ class Replay(Observer):
         if not (started(asked) and status(asked.location)["finished"]):
             self._refuse(asked)
         return asked
+
+    def elsewhere(self, folder: str) -> str:
+        return os.fspath(self._work / "files")
 
     def planned(self, session: Session, plan: Plan) -> None:
         if not self._in_question and plan.action != "finished":

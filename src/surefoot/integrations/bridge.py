@@ -1,6 +1,6 @@
 """A `Session`, driven from inside a framework's own loop.
 
-    bridge.open(...)                    # the optimizers exist: take the folder, and restore
+    bridge.open(...)                    # the optimizers and data exist: find the run, and restore
     ...                                 # the framework's start-up hooks
     bridge.begin(target)
     while not bridge.session.finished:
@@ -17,7 +17,7 @@ is never half way through validation or through an epoch's end.
 """
 
 import math
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from numbers import Real
@@ -25,22 +25,26 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from surefoot.data import Batch, Cursor, Feed, Loading, Purpose, Target, open_feed, reseed
 from surefoot.data.seeds import reseed_in_epoch, undisturbed
+from surefoot.debug.questions import Question
 from surefoot.engines import engine_of
 from surefoot.folder.folder import RunFolder
-from surefoot.group import join
+from surefoot.group import Group, join
+from surefoot.integrations.experiments import weights
+from surefoot.integrations.experiments.choice import Runs
 from surefoot.integrations.keywords import Keywords
 from surefoot.integrations.loaders import as_given
+from surefoot.integrations.setup import Setup
 from surefoot.integrations.updates import UpdateWatch
 from surefoot.run.guard import GUARD_ENTRY, Guard
 from surefoot.run.lapses import of_wrappers
+from surefoot.run.observer import observer
 from surefoot.run.resume import Work
 from surefoot.run.session import Session
-from surefoot.run.survey import resolve_seed, starts_over
+from surefoot.run.survey import resolve_seed
 from surefoot.state import gradients
 from surefoot.state.modes import MODES_ENTRY, Modes
 from surefoot.state.state import State
@@ -51,83 +55,97 @@ class Bridge(ExitStack):
 
     session: Session
 
-    def __init__(
-        self, folder: RunFolder, keywords: Keywords, global_step: Callable[[], int]
-    ) -> None:
+    def __init__(self, keywords: Keywords, output: str, global_step: Callable[[], int]) -> None:
+        """`output` is the framework's own folder."""
         super().__init__()
         self.resumed = False
         self.started = False
         """Whether the framework's start-up hooks have run."""
         self.batch: Batch | None = None
         """The samples of the step that is under way."""
-        self._folder, self._keywords, self._global_step = folder, keywords, global_step
+        self._keywords, self._global_step = keywords, global_step
+        self.question = asked if isinstance(asked := observer(), Question) else Question()
+        self.runs = Runs(
+            keywords.root(output),
+            named=keywords.folder is not None,
+            fresh=keywords.options().fresh,
+            asking=self.question.reads_only,
+        )
         self._counts: dict[str, Any] = {"groups": []}
         self._guard = Guard()
         self._feed: Feed | None = None
         self._batches: Generator[Batch, None, None] | None = None
         self._losses: list[Tensor] = []
         self._began = 0.0
-
-    def holds_run(self) -> bool:
-        """Whether the folder wins over a checkpoint of the framework's own."""
-        return bool(self._folder.steps()) and not starts_over(
-            self._folder, self._keywords.options()
-        )
+        self._early: tuple[Any, int, int, Feed] | None = None
 
     # Starting
 
-    def open(
-        self,
-        model: nn.Module,
-        optimizers: Sequence[Optimizer],
-        schedulers: Sequence[Any],
-        entries: Mapping[str, Any],
-        *,
-        seed: int | None,
-        settings: Mapping[str, Any],
-        conditions: Mapping[str, Any],
-        keeps_gradients: bool = False,
-        tokenizer: Any = None,
-    ) -> None:
-        """Take the folder, and restore the run that it holds."""
-        group = join()
+    def open(self, setup: Setup) -> None:
+        """Find the run that this is, take its folder, and restore it if it has begun."""
+        group, model = join(), setup.model
         self.enter_context(group.naming_failures())
-        self._model, self._optimizers = model, list(optimizers)
-        options = self._keywords.options(group.broadcast(seed), tokenizer)
+        self._model, self._optimizers = model, list(setup.optimizers)
         state = State({"model": model})
         self._engine = engine_of(state, group)
+        seed = group.broadcast(setup.seed)
+        folder, makes_way = self._choose(setup, seed, group)
+        keywords = self._keywords.with_options(fresh=True) if makes_way else self._keywords
+        options = keywords.options(seed, setup.tokenizer)
         session = Session(
-            self._folder,
+            folder,
             options,
             {
-                "model": model,
-                "optimizer": _one_or_all(optimizers),
-                "scheduler": _one_or_all(schedulers),
-                gradients.ENTRY: gradients.Gradients(state, group) if keeps_gradients else None,
+                **setup.trainable(),
+                gradients.ENTRY: gradients.Gradients(state, group)
+                if setup.keeps_gradients
+                else None,
                 MODES_ENTRY: Modes(state),
                 GUARD_ENTRY: self._guard,
                 "_counts": self._counts,
-                **entries,
+                **setup.entries,
             },
             self._engine,
-            seed=resolve_seed(self._folder, options, group),
-            settings=settings,
-            conditions=conditions,
+            seed=resolve_seed(folder, options, group),
+            settings=setup.settings,
+            conditions=setup.conditions,
         )
         self.session = self.enter_context(session)
         self.callback(self._close_feed)
-        if session.plan().action != "start":
+        self.resumed = session.plan().action != "start"
+        group.first(lambda: self.runs.begin(session.info.id, setup.named, resumed=self.resumed))
+        if self.resumed:
             with undisturbed():  # the start-up hooks must draw what they drew on the first start
                 session.open()
-            self.resumed = True
+        weights.trained.add(model)
         session.checks.decide(of_wrappers(state, group, had_group=True))
+
+    def _choose(self, setup: Setup, seed: int | None, group: Group) -> tuple[RunFolder, bool]:
+        # The feed is kept if it turns out to have the run's seed, so that data is hashed once.
+        likely = group.broadcast(torch.initial_seed()) if seed is None else seed
+        feed = self._open_feed(setup.loader, likely)
+        self.callback(feed.close)
+        with undisturbed():
+            data = feed.describe()
+        if "sampler" not in data and "stream" not in data:  # those may remember a hook's doing
+            self._early = setup.loader, likely, _length(setup.loader), feed
+        location, makes_way = group.first(
+            lambda: self.runs.choose(setup.experiment(seed, data), setup.named, setup.older(seed))
+        )
+        return RunFolder(location), makes_way
+
+    def _open_feed(self, loader: Any, seed: int) -> Feed:
+        group = self._engine.topology.batch
+        early, self._early = self._early, None
+        if early and early[0] is loader and early[1:3] == (seed, _length(loader)):
+            return early[3]
+        with undisturbed():
+            return open_feed(as_given(loader, group.size), Loading(), seed, group)
 
     def use(self, loader: Any, *, most_batches: float, batches_per_step: int) -> None:
         """Train on a loader from now on, for at most so many batches in each epoch."""
         self._close_feed()
-        session, group = self.session, self.session.topology.batch
-        with undisturbed():
-            self._feed = open_feed(as_given(loader, group.size), Loading(), session.seed, group)
+        self._feed = self._open_feed(loader, self.session.seed)
         self._most_batches, self._batches_per_step = most_batches, batches_per_step
 
     def begin(self, target: Target, place: Cursor, *, data_may_change: bool = False) -> None:
@@ -137,13 +155,11 @@ class Bridge(ExitStack):
         known = not (data_may_change and self.resumed and session.cursor.batch == 0)
         data = self._feed.describe() if known else None
         work = Work(target, data, self._steps_in, seek=self._feed.seek)
-        plan = session.take_on(replace(work, begins_at=(self._global_step(), place)))
+        session.take_on(replace(work, begins_at=(self._global_step(), place)))
         if not self.resumed:
             self._count_groups()
             session.open()
         session.begin()
-        if plan.action == "finished":
-            self._warn_of_unused_hparams(plan.reasons)
         self._updates = UpdateWatch(self._model, self._optimizers, self._engine)
         self.callback(self._updates.close)
         for optimizer in self._updates.unguarded:
@@ -153,15 +169,6 @@ class Bridge(ExitStack):
             )
         if self.resumed and session.cursor.batch == 0:
             session.undo_changes()  # the checkpoint holds what the hooks did on an earlier start
-
-    def _warn_of_unused_hparams(self, reasons: Sequence[str]) -> None:
-        """A script that was edited for a new experiment would go on to test the old weights."""
-        if changes := [reason for reason in reasons if reason.startswith(("hparams", "precision"))]:
-            self.session.warn(
-                "Nothing was trained with the new settings (%s): the model now has the finished "
-                "run's weights. To train with them, pass another folder= or fresh=True.",
-                "; ".join(changes),
-            )
 
     def _steps_in(self, epoch: int) -> int | None:
         assert self._feed is not None
@@ -237,8 +244,16 @@ class Bridge(ExitStack):
             numbers.pop("step", None)
             self.session.log.add(numbers)
 
-    def framework_saved(self) -> None:
-        """A resume should lose no more than it would with the framework's checkpoints alone."""
+    @contextmanager
+    def framework_saving(self, path: Any) -> Iterator[None]:
+        """Around the writing of a framework's checkpoint, which a restart may then name."""
+        notes = self.started and self.session.topology.writes
+        if notes:
+            self.runs.note_checkpoint(path, self._global_step(), written=False)
+        yield
+        if notes:
+            self.runs.note_checkpoint(path, self._global_step(), written=True)
+        # A resume should lose no more than it would with the framework's checkpoints alone.
         if self.batch is not None and self._keywords.saves_with_framework:
             self.session.control.request(save_now=True)
 
@@ -253,7 +268,7 @@ class Bridge(ExitStack):
         assert batch is not None
         session.log.spend("compute", perf_counter() - self._began)
         session.advance(self._global_step() - session.step)
-        self._judge(batch)
+        self._judge(batch, last=stop or session.target.reached(session.step, session.cursor))
         self.batch = None
         if batch.last:
             self._leave_epoch()
@@ -261,7 +276,7 @@ class Bridge(ExitStack):
             session.control.request(stop=True)
         session.end_step(session.agree())
 
-    def _judge(self, batch: Batch) -> None:
+    def _judge(self, batch: Batch, *, last: bool) -> None:
         """Log the mean loss over the processes, and record a skip."""
         session, updates, losses = self.session, self._updates, self._losses
         mine = [float(sum(losses)), len(losses), updates.dropped, updates.updated]
@@ -275,7 +290,7 @@ class Bridge(ExitStack):
         skip = self._guard.check(session.step, "train", loss, norm, lambda: "the gradient")
         if skip is not None and skip.reason:
             updates.undo_forward_passes()
-            self._guard.skipped(session, batch, skip.reason)
+            self._guard.skipped(session, batch, skip.reason, last=last)
 
     def _leave_epoch(self) -> None:
         if self._batches is not None:
@@ -288,8 +303,8 @@ class Bridge(ExitStack):
             self._feed.close()
 
 
-def _one_or_all(items: Sequence[Any]) -> Any:
-    return items[0] if len(items) == 1 else list(items) or None
+def _length(loader: Any) -> int:
+    return len(loader.dataset)
 
 
 def _is_number(value: Any) -> bool:

@@ -77,7 +77,8 @@ def subclass(mixin: type[TakesKeywords], parent: type[Any], base: type[Any]) -> 
 
     # Command-line builders, and Lightning's PL_TRAINER_* variables, go by the signature.
     inherited = inspect.signature(parent.__init__)
-    ours = inspect.signature(TakesKeywords.__init__).parameters.values()
+    inits = (vars(kind)["__init__"] for kind in (TakesKeywords, mixin))
+    ours = (each for one in inits for each in inspect.signature(one).parameters.values())
     added = [each for each in ours if each.kind is each.KEYWORD_ONLY]
     parameters = sorted([*inherited.parameters.values(), *added], key=lambda each: each.kind)
     init.__signature__ = inherited.replace(parameters=parameters)  # type: ignore[attr-defined]

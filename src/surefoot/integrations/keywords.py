@@ -7,6 +7,8 @@ from typing import Any
 from surefoot.folder.folder import RunFolder
 from surefoot.run.options import Options
 
+DEFAULT_FOLDER = "surefoot"
+
 
 @dataclass(frozen=True)
 class Keywords:
@@ -17,12 +19,16 @@ class Keywords:
     def __post_init__(self) -> None:
         self.options()  # so that a bad value is refused when the trainer is built
 
-    def run_folder(self, output: str | os.PathLike[str]) -> RunFolder:
-        """`output` is the framework's own output folder."""
-        return RunFolder(os.path.join(output, "surefoot") if self.folder is None else self.folder)
+    def root(self, output: str | os.PathLike[str]) -> RunFolder:
+        """The folder that the user named, or the default one in the framework's `output`."""
+        default = os.path.join(output, DEFAULT_FOLDER)
+        return RunFolder(default if self.folder is None else self.folder)
 
     def options(self, seed: int | None = None, tokenizer: object = None) -> Options:
         return Options.of({**self.given, "progress": False, "seed": seed, "tokenizer": tokenizer})
+
+    def with_options(self, **given: Any) -> "Keywords":
+        return replace(self, given=self.given | given)
 
     @property
     def saves_with_framework(self) -> bool:
@@ -33,6 +39,9 @@ class Keywords:
 class TakesKeywords:
     """Goes before a framework's trainer, which gets all the other arguments."""
 
+    run_folder: str | None = None
+    """The folder of the run that this trainer last began. None until it has begun one."""
+
     def __init__(
         self,
         *args: Any,
@@ -40,7 +49,7 @@ class TakesKeywords:
         save_every: int | str | None = None,
         keep: int = 3,
         fresh: bool = False,
-        strict: bool = False,
+        strict: bool = True,
         **kwargs: Any,
     ) -> None:
         cadence = {} if save_every is None else {"save_every": save_every}
@@ -52,5 +61,5 @@ class TakesKeywords:
     def _use_keywords(self) -> Keywords:
         """For one training. Only the first starts afresh."""
         keywords = self._surefoot
-        self._surefoot = replace(keywords, given=keywords.given | {"fresh": False})
+        self._surefoot = keywords.with_options(fresh=False)
         return keywords

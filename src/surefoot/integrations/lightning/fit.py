@@ -11,23 +11,29 @@ from surefoot.arguments import as_json
 from surefoot.data import Cursor, Target
 from surefoot.errors import SurefootError
 from surefoot.integrations.bridge import Bridge
+from surefoot.integrations.experiments import weights
+from surefoot.integrations.experiments.origins import Named
 from surefoot.integrations.hooks import Hooks
 from surefoot.integrations.keywords import Keywords
 from surefoot.integrations.lightning.checkpoint import CheckpointHooks
 from surefoot.integrations.lightning.counters import Counters
+from surefoot.integrations.lightning.describe import describe
+from surefoot.integrations.lightning.elsewhere import redirect
 from surefoot.integrations.lightning.entries import entries
 from surefoot.integrations.lightning.files import CheckpointFiles
 from surefoot.integrations.lightning.limits import announce, package_of, refuse
 from surefoot.integrations.lightning.lists import GatheredLists
 from surefoot.integrations.lightning.logged import LoggedValues
 from surefoot.integrations.loaders import stream_of_batches
+from surefoot.integrations.setup import Setup
 
 SUPPORTED = "2.6"
 _TRAINER_NAMES = (
     *("fit_loop._last_train_dl_reload_epoch", "fit_loop._can_stop_early"),
     *("fit_loop.epoch_loop._batches_that_stepped", "fit_loop.epoch_loop._results"),
     *("_logger_connector._first_loop_iter", "_logger_connector._callback_metrics"),
-    "_val_check_time_interval",
+    *("_val_check_time_interval", "_default_root_dir", "_checkpoint_connector._user_managed"),
+    *("fit_loop._data_source", "fit_loop.epoch_loop.val_loop._data_source"),
 )
 _PACKAGE_NAMES = (
     "utilities.combined_loader._SUPPORTED_MODES",
@@ -54,23 +60,27 @@ class Fit(Hooks):
         self._trainer, self._loop = trainer, trainer.fit_loop
         self._package = package_of(type(trainer))
         super().__init__(*versions(self._package))
-        folder = keywords.run_folder(trainer.default_root_dir)
-        self._bridge = Bridge(folder, keywords, lambda: trainer.global_step)
+        self._bridge = Bridge(keywords, trainer.default_root_dir, lambda: trainer.global_step)
+        self._seeded, self._torch_seed = weights.draws_are_seeded(), weights.chosen_seed()
+        self._named: Named | None = None
+        self._load_later: Callable[[], None] | None = None
+        self._opened = False
         self._fetcher = _Fetcher(self._package, self._next_batch)
         self._loader_in_use: Any = None
         self._place = Cursor()
 
     def run(self, fit: Callable[[], Any]) -> Any:
         trainer, bridge, loop = self._trainer, self._bridge, self._loop
-        epoch = loop.epoch_loop
+        epoch, connector = loop.epoch_loop, trainer._checkpoint_connector
         with self:
             self.require(trainer, *_TRAINER_NAMES)
             self.require(self._package, *_PACKAGE_NAMES)
             self.enter_context(bridge)
-            if bridge.holds_run():
-                self.disable(trainer._checkpoint_connector, "_select_ckpt_path")
+            redirect(trainer, self._package, bridge.question)
+            self.around(connector, "_select_ckpt_path", self._select_checkpoint)
+            self.around(connector, "_restore_modules_and_callbacks", self._load_checkpoint)
+            self.around(connector, "restore_training_state", self._open)
             self.disable(trainer._signal_connector, "register_signal_handlers")
-            self.around(trainer.strategy, "setup", self._set_up)
             self.around(self._package.loops.fit_loop, "_select_data_fetcher", self._select_fetcher)
             self.around(trainer, "_run_sanity_check", self._check_sanity)
             self.around(loop, "run", self._run_loop)
@@ -80,17 +90,53 @@ class Fit(Hooks):
             self.after(epoch.automatic_optimization, "run", self._note_loss)
             self.after(epoch.manual_optimization, "run", self._note_loss)
             self.around(trainer._logger_connector, "log_metrics", self._log)
-            self.after(trainer, "save_checkpoint", lambda _: bridge.framework_saved())
+            self.around(trainer, "save_checkpoint", self._save_checkpoint)
             self.around(loop, "on_advance_end", self._end_epoch)
             return fit()
 
     # Starting
 
-    def _set_up(self, set_up: Callable[[Any], None], trainer: Any) -> None:
-        """Restore before `on_fit_start`, as callbacks expect of Lightning's own resume."""
+    def _select_checkpoint(
+        self, select: Callable[..., Any], fn: Any, asked: Any, **rest: Any
+    ) -> Any:
+        path = select(fn, asked, **rest)
+        managed = self._trainer._checkpoint_connector._user_managed
+        newest = asked in ("last", "hpc") or (asked is None and not managed)
+        if path is not None:
+            self._named = Named.at(path, newest=newest)
+        elif asked == "last":
+            self._named = Named("", None, newest=True)
+        return path
+
+    def _load_checkpoint(self, load: Callable[..., None], path: Any, *rest: Any) -> None:
+        """A run that is found again has no use for `ckpt_path`, which may be gone or cut short."""
+        trainer, named = self._trainer, self._named
         refuse(trainer, self._package)
-        set_up(trainer)
-        bridge, module = self._bridge, trainer.lightning_module
+        self._description = describe(trainer, self._package)
+        claimed = path and named and trainer.is_global_zero and self._bridge.runs.claim(named)
+        if path and trainer.strategy.broadcast(bool(claimed)):
+            self._load_later = lambda: load(path, *rest)
+        else:
+            load(path, *rest)
+
+    def _open(self, restore_training_state: Callable[[], None]) -> None:
+        """After `on_fit_start`, which may build more of what is to be restored."""
+        trainer, loop, bridge = self._trainer, self._loop, self._bridge
+        loop.setup_data()
+        if loop._combined_loader is not None and loop.max_batches != 0:
+            bridge.open(self._setup())
+            self._opened, trainer.run_folder = True, bridge.session.folder.location
+            announce(trainer, bridge.session.warn)
+        if bridge.resumed:
+            return
+        if self._load_later is not None:
+            self._load_later()
+        restore_training_state()
+        if trainer.ckpt_path is not None and trainer.reload_dataloaders_every_n_epochs:
+            loop._combined_loader = None
+
+    def _setup(self) -> Setup:
+        trainer, bridge, module = self._trainer, self._bridge, self._trainer.lightning_module
         self._counters = Counters(trainer)
         self._lists = GatheredLists(module, warns=trainer.is_global_zero)
         state = entries(
@@ -102,11 +148,20 @@ class Fit(Hooks):
             ready=lambda: bridge.started,
         )
         precision, seed = trainer.precision_plugin, os.environ.get("PL_GLOBAL_SEED")
-        bridge.open(
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        target, declared = self._target(), self._description.declared
+        if seed is None:
+            declared["torch's seed"] = self._torch_seed
+        if not bridge.runs.named and any(hasattr(each, "lr_lambdas") for each in schedulers):
+            # Such a schedule may go by the run's length, and does not show it.
+            self._description.add_details(vars(target), "length")
+        return Setup(
             module,
             trainer.optimizers,
-            [config.scheduler for config in trainer.lr_scheduler_configs],
+            schedulers,
             {"scaler": precision if precision.state_dict() else None, **state},
+            self._loader(),
+            target,
             seed=None if seed is None else int(seed),
             settings={
                 "framework": "lightning",
@@ -119,9 +174,15 @@ class Fit(Hooks):
                 "precision": trainer.precision,
                 "hparams": _recordable(module.hparams),
             },
+            description=self._description,
+            seeded=self._seeded,
+            named=self._named,
             keeps_gradients=not module.automatic_optimization,
         )
-        announce(trainer, bridge.session.warn)
+
+    def _target(self) -> Target:
+        limits = self._trainer.max_steps, self._loop.max_epochs
+        return Target(*(None if limit == -1 else limit for limit in limits))
 
     def _check_sanity(self, check: Callable[[], None]) -> None:
         if not self._bridge.resumed:
@@ -132,7 +193,7 @@ class Fit(Hooks):
         if bridge.resumed and trainer.reload_dataloaders_every_n_epochs:
             self._counters.reload_data_as_it_was()
         loop.setup_data()
-        if loop._combined_loader is None or loop.max_batches == 0:
+        if not self._opened:
             run()  # Lightning says why there is nothing to train
         else:
             if not bridge.resumed:
@@ -148,8 +209,7 @@ class Fit(Hooks):
         trainer, loop, bridge = self._trainer, self._loop, self._bridge
         reloads = bool(trainer.reload_dataloaders_every_n_epochs)
         self._use_loader()
-        limits = (None if limit == -1 else limit for limit in (trainer.max_steps, loop.max_epochs))
-        bridge.begin(Target(*limits), self._place, data_may_change=reloads)
+        bridge.begin(self._target(), self._place, data_may_change=reloads)
         if self._place.batch:
             bridge.session.warn(
                 "Going on from batch %d of Lightning's checkpoint. It does not say which samples "
@@ -167,16 +227,19 @@ class Fit(Hooks):
         if combined is self._loader_in_use:
             return
         self._loader_in_use = combined
-        loader = combined.iterables
-        for each in combined.flattened:  # a resume seeks before Lightning has begun the epoch
-            self._package.loops.fit_loop._set_sampler_epoch(each, self._trainer.current_epoch)
-        if loader is not combined.flattened[0]:
-            loader = stream_of_batches(lambda: (batch for batch, _, _ in combined))
         self._bridge.use(
-            loader,
+            self._loader(),
             most_batches=self._loop.max_batches,
             batches_per_step=self._trainer.accumulate_grad_batches,
         )
+
+    def _loader(self) -> Any:
+        combined = self._loop._combined_loader
+        for each in combined.flattened:  # a resume seeks before Lightning has begun the epoch
+            self._package.loops.fit_loop._set_sampler_epoch(each, self._trainer.current_epoch)
+        if combined.iterables is combined.flattened[0]:
+            return combined.iterables
+        return stream_of_batches(lambda: (batch for batch, _, _ in combined))
 
     # The loop
 
@@ -208,6 +271,16 @@ class Fit(Hooks):
         if step is None:  # the others count validation batches
             self._bridge.log(metrics)
         log(metrics, step)
+
+    def _save_checkpoint(
+        self, save: Callable[..., None], filepath: Any, *args: Any, **rest: Any
+    ) -> None:
+        question = self._bridge.question
+        if other := question.elsewhere(os.path.dirname(filepath)):  # a hook has named the file
+            is_there = os.fspath(filepath).startswith(other)
+            filepath = filepath if is_there else os.path.join(other, os.path.basename(filepath))
+        with self._bridge.framework_saving(filepath):
+            save(filepath, *args, **rest)
 
     def _end_epoch(self, call_hooks: Callable[[], None]) -> None:
         bridge, loop = self._bridge, self._loop

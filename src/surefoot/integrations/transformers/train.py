@@ -15,10 +15,14 @@ import torch
 from surefoot.arguments import as_json
 from surefoot.data import Cursor, Target, to_device
 from surefoot.data.seeds import undisturbed
+from surefoot.debug.questions import Question
 from surefoot.errors import SurefootError
 from surefoot.integrations.bridge import Bridge
+from surefoot.integrations.experiments.origins import Named
 from surefoot.integrations.hooks import Hooks, replaced
 from surefoot.integrations.keywords import Keywords
+from surefoot.integrations.setup import Setup
+from surefoot.integrations.transformers.describe import describe
 from surefoot.integrations.transformers.state import TrainerState
 
 log = logging.getLogger("surefoot")
@@ -31,24 +35,24 @@ _SETTINGS = (
 )
 _NAMES = (
     *("is_distributed_loading_by_transformers", "get_tp_size", "get_cp_size", "get_sp_size"),
-    "args.enable_jit_checkpoint",
+    *("args.enable_jit_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler"),
+    *("_load_scaler", "_push_from_checkpoint"),
 )
 _CLOCK_KEYS = ("_runtime", "_per_second", "_time")
 
 
 class Training(Hooks):
-    def __init__(self, trainer: Any, keywords: Keywords) -> None:
+    def __init__(self, trainer: Any, keywords: Keywords, *, seeded: bool) -> None:
         super().__init__(f"transformers {sys.modules['transformers'].__version__}", SUPPORTED)
-        self._trainer = trainer
-        folder = keywords.run_folder(trainer.args.output_dir)
-        self._bridge = Bridge(folder, keywords, lambda: trainer.state.global_step)
+        self._trainer, self._seeded = trainer, seeded or trainer.model_init is not None
+        self._bridge = Bridge(keywords, trainer.args.output_dir, lambda: trainer.state.global_step)
         self._place = Cursor()
 
-    def run(self, train: Callable[[Any], Any], resume_from_checkpoint: Any) -> Any:
+    def run(self, train: Callable[[], Any], resume_from_checkpoint: Any) -> Any:
         trainer, bridge, handler = self._trainer, self._bridge, self._trainer.callback_handler
         with self, bridge:
             self.around(trainer, "get_train_dataloader", self._make_loader)
-            self.after(trainer, "_init_training_state", self._note_place)
+            self.around(trainer, "_init_training_state", self._init_state)
             self.after(trainer, "_prepare_for_training", self._open)
             self.around(trainer, "_evaluate", self._evaluate)
             self.around(handler, "on_epoch_begin", self._begin_epoch)
@@ -57,16 +61,19 @@ class Training(Hooks):
             self.disable(trainer, "_load_rng_state")
             self.after(trainer, "training_step", self._note_loss)
             self.around(handler, "on_log", self._log)
-            self.after(trainer, "_save_checkpoint", lambda _: bridge.framework_saved())
+            self.around(trainer, "_save_checkpoint", self._save_checkpoint)
             self.require(trainer, *_NAMES)
             _refuse_what_is_not_exact(trainer)
-            return train(self._own_checkpoint(resume_from_checkpoint))
+            self._name_checkpoint(resume_from_checkpoint)
+            _redirect(trainer, bridge.question)
+            return train()
 
-    def _own_checkpoint(self, asked: Any) -> Any:
-        """The checkpoint of transformers to go on from, while the folder holds no run."""
-        if self._bridge.holds_run() or not asked:
-            return None
-        return _newest_whole(self._trainer.args.output_dir) if asked is True else asked
+    def _name_checkpoint(self, asked: Any) -> None:
+        """It is loaded only once this has turned out to be a new run."""
+        self._checkpoint = _newest_whole(self._trainer.args.output_dir) if asked is True else asked
+        self._named = Named("", None, newest=True) if asked is True else None
+        if self._checkpoint:
+            self._named = Named.at(self._checkpoint, newest=asked is True)
 
     # Starting
 
@@ -80,8 +87,18 @@ class Training(Hooks):
             torch.manual_seed(trainer.args.seed)  # Accelerate's sampler takes its seed from here
             return make()
 
-    def _note_place(self, place: tuple[int, int]) -> None:
-        self._place = Cursor(*place, sample=None if place[1] else 0)
+    def _init_state(self, init: Callable[..., tuple[int, int]], *args: Any) -> tuple[int, int]:
+        self._state_from = lambda checkpoint: init(*args[:-2], checkpoint, args[-1])
+        return init(*args)
+
+    def _load_checkpoint(self, path: str) -> None:
+        """What `train()` does with `resume_from_checkpoint`."""
+        trainer = self._trainer
+        trainer._load_from_checkpoint(path)
+        epoch, batch = self._state_from(path)
+        self._place = Cursor(epoch, batch, sample=None if batch else 0)
+        trainer._load_optimizer_and_scheduler(path)
+        trainer._load_scaler(path)
 
     def _open(self, prepared: tuple[Any, Any]) -> None:
         from transformers.trainer_utils import has_length
@@ -92,12 +109,20 @@ class Training(Hooks):
             optimizer = optimizer.optimizer
         named = args.to_dict()
         decays = not named["lr_scheduler_type"].startswith(("constant", "reduce", "inverse"))
-        bridge.open(
+        description, batches = describe(trainer), getattr(loader, "base_dataloader", loader)
+        if decays and not bridge.runs.named:  # whoever names a folder may make its run longer
+            description.add_options({"steps": trainer.state.max_steps}, "schedule")
+        setup = Setup(
             trainer.model,
             [optimizer],
             [trainer.lr_scheduler],
             TrainerState(trainer).entries(lambda: bridge.started),
+            batches,
+            self._target(),
             seed=args.seed,
+            description=description,
+            seeded=self._seeded,
+            named=self._named,
             tokenizer=tokenizer if hasattr(tokenizer, "save_pretrained") else None,
             settings={
                 "framework": "transformers",
@@ -110,11 +135,19 @@ class Training(Hooks):
                 "schedule's length": trainer.state.max_steps if decays else None,
             },
         )
+        bridge.open(setup)
+        trainer.run_folder = bridge.session.folder.location
+        if self._checkpoint and not bridge.resumed:
+            self._load_checkpoint(self._checkpoint)
         bridge.use(
-            getattr(loader, "base_dataloader", loader),
+            batches,
             most_batches=len(loader) if has_length(loader) else math.inf,
             batches_per_step=args.gradient_accumulation_steps,
         )
+
+    def _target(self) -> Target:
+        epochs = self._trainer.state.num_train_epochs
+        return Target(self._trainer.state.max_steps, None if epochs == sys.maxsize else epochs)
 
     def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A resume skips `eval_on_start`: early stopping would count it, and might end the run."""
@@ -126,9 +159,7 @@ class Training(Hooks):
     def _begin_epoch(self, call_hooks: Callable[..., Any], *args: Any) -> Any:
         trainer, bridge = self._trainer, self._bridge
         if not bridge.started:
-            epochs = trainer.state.num_train_epochs
-            target = Target(trainer.state.max_steps, None if epochs == sys.maxsize else epochs)
-            bridge.begin(target, self._place)
+            bridge.begin(self._target(), self._place)
         if bridge.session.finished:
             return trainer.control
         with bridge.opening_epoch():
@@ -162,10 +193,26 @@ class Training(Hooks):
     def _note_loss(self, share: torch.Tensor) -> None:
         self._bridge.add_loss(share * self._trainer.current_gradient_accumulation_steps)
 
+    def _save_checkpoint(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        path = os.path.join(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+        with self._bridge.framework_saving(path):
+            save(*args, **kwargs)
+
     def _log(self, call_hooks: Callable[..., Any], *args: Any) -> Any:
         logged = args[-1].items()
         self._bridge.log({key: value for key, value in logged if not key.endswith(_CLOCK_KEYS)})
         return call_hooks(*args)
+
+
+def _redirect(trainer: Any, question: Question) -> None:
+    """Keep a `replay` or a `drill` from the real run's files, for the rest of the script."""
+    if other := question.elsewhere(trainer.args.output_dir):
+        os.makedirs(other, exist_ok=True)
+        trainer.args.output_dir, trainer.args.push_to_hub = other, False
+        for callback in list(trainer.callback_handler.callbacks):
+            if type(callback).__module__.startswith("transformers.integrations."):  # report_to
+                trainer.remove_callback(callback)
 
 
 def _hparams(trainer: Any) -> dict[str, Any]:

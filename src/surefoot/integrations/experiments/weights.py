@@ -1,0 +1,150 @@
+"""The weights that a run begins with, and whether another start has the same ones.
+
+A script that sets no seed, or sets it after building a new head, draws other numbers at each start
+and must resume all the same. So weights that differ are another base model unless they look like
+another draw of the same initialiser: unrelated, and with the same mean and spread.
+"""
+
+import math
+import platform
+from collections.abc import Iterator, Mapping
+from typing import Any
+from weakref import WeakSet
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from surefoot.state import modules
+from surefoot.state.digest import digest
+from surefoot.state.tensors import has_memory
+from surefoot.storage.content import checksum
+
+Json = dict[str, Any]
+
+_MEASURED = 2**16  # elements of each tensor, for its mean and spread
+_KEPT = 4096  # elements of the whole model
+_FEWEST_KEPT = 8
+_FEWEST_MEASURED = 64
+_DEVIATIONS = 7  # no sound script should be turned away by chance
+
+trained: WeakSet[nn.Module] = WeakSet()
+"""The models that this process has trained. Their weights are no longer a draw."""
+_was_seeded = False
+
+
+def chosen_seed() -> int | None:
+    """torch's seed, if a script set it. One from the system, or from surefoot, has 64 bits."""
+    return seed if (seed := torch.initial_seed()) < 2**32 else None
+
+
+def draws_are_seeded() -> bool:
+    """Whether the script has set a seed and drawn since. Ask before a framework sets its own."""
+    global _was_seeded
+    seed = chosen_seed()
+    if seed is None:  # after a run, the generators go on from that run's seed
+        return _was_seeded
+    unused = torch.Generator().manual_seed(seed).get_state()
+    _was_seeded = not torch.equal(unused, torch.get_rng_state())
+    return _was_seeded
+
+
+def shapes(model: nn.Module) -> str:
+    """A hash of the tensors' names and shapes, and of which of them are trained."""
+    found = [(key, tuple(each.shape), each.requires_grad) for key, each in _tensors(model).items()]
+    kinds = [type(each).__name__ for each in modules.by_prefix(model).values()]
+    return checksum(repr([found, kinds]).encode())[:16]
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    found = modules.own_tensors(model).items()
+    return {key: each for key, each in found if not (nn.parameter.is_lazy(each) or each.is_meta)}
+
+
+def sketch(model: nn.Module, *, seeded: bool) -> Json:
+    tensors = _tensors(model)
+    frozen = {k for k, v in tensors.items() if isinstance(v, nn.Parameter) and not v.requires_grad}
+    total = sum(each.numel() for each in tensors.values())
+    has_base = 2 * sum(tensors[key].numel() for key in frozen) > total
+    learnt = {id(p) for each in model.modules() if each in trained for p in each.parameters()}
+    kept = max(_FEWEST_KEPT, _KEPT // max(len(tensors), 1))
+    rows = {}
+    for key, tensor in tensors.items():
+        # transformers marks the tensors that it has read from a file.
+        loaded = getattr(tensor, "_is_hf_initialized", False) or id(tensor) in learnt
+        rows[str(key)] = {
+            "hash": checksum(repr(list(digest({"": tensor}).values())).encode())[:16],
+            "given": bool(loaded or (has_base and key in frozen)),
+            **_measured(tensor, kept),
+        }
+    devices = sorted({_device(each) for each in {t.device for t in tensors.values()}})
+    machine = [torch.__version__, platform.machine(), torch.backends.cpu.get_cpu_capability()]
+    return {"seeded": seeded, "machine": [*map(str, machine), *devices], "tensors": rows}
+
+
+def _device(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+
+
+def _measured(tensor: Tensor, kept: int) -> Json:
+    if not (has_memory(tensor) and tensor.is_floating_point() and tensor.numel()):
+        return {}
+    flat = tensor.detach().reshape(-1)
+    # An odd stride, so that it does not follow one column.
+    values = flat[:: len(flat) // _MEASURED | 1].cpu().double().nan_to_num(0, 0, 0).numpy()
+    some = values[:: len(values) // kept | 1][:kept]
+    return {
+        "count": len(values),
+        "mean": float(values.mean()),
+        "spread": float(values.std()),
+        "some": " ".join(f"{each:.7g}" for each in some),
+    }
+
+
+def are_equal(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    return not any(_differing(old, new))
+
+
+def _differing(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, Json, Json]]:
+    for key, now in new["tensors"].items():
+        if (then := old["tensors"].get(key, now))["hash"] != now["hash"]:
+            yield key, then, now
+
+
+def other_base(old: Mapping[str, Any], new: Mapping[str, Any], *, same_job: bool) -> str | None:
+    """How the weights differ, if by more than a new draw of their random parts."""
+    repeats = old["seeded"] and new["seeded"] and old["machine"] == new["machine"] and not same_job
+    products: list[float] = []
+    for key, then, now in _differing(old, new):
+        if repeats:
+            return f"the weights began as others, such as {key} (seed before building the model)"
+        said = f"the base weights were others, such as {key}"
+        given = then["given"] or now["given"]
+        if "some" not in then or "some" not in now:
+            if given:
+                return said
+            continue
+        before, after = (np.array(each["some"].split(), float) for each in (then, now))
+        if len(before) != len(after):
+            continue
+        # Another machine rounds in another way, and an embedding may have a few new rows.
+        if np.isclose(before, after, rtol=1e-5, atol=0).mean() >= 0.75:
+            continue
+        if given or _other_distribution(then, now):
+            return said
+        if len(before) >= _FEWEST_KEPT and then["spread"] and now["spread"]:
+            scale = then["spread"] * now["spread"]
+            products += list((before - then["mean"]) * (after - now["mean"]) / scale)
+    if products and np.clip(products, -4, 4).sum() > _DEVIATIONS * math.sqrt(len(products)):
+        return "the base weights were others, though related to these"
+    return None
+
+
+def _other_distribution(then: Json, now: Json) -> bool:
+    if now["count"] > 1 and not (then["spread"] and now["spread"]):
+        return True
+    if now["count"] < _FEWEST_MEASURED:
+        return False
+    limit = _DEVIATIONS * math.sqrt(2 / now["count"])
+    moved = abs(then["mean"] - now["mean"]) / max(then["spread"], now["spread"])
+    return max(moved, abs(math.log(then["spread"] / now["spread"]))) > limit
