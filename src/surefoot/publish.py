@@ -13,7 +13,7 @@ import torch
 
 from surefoot import recipes
 from surefoot.convert import pretrained
-from surefoot.convert.exporting import exporter
+from surefoot.convert.exporting import exporter, formats
 from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.records import RunInfo
 
@@ -37,6 +37,8 @@ def export(
     `which` is "last" (the default), "best" or a step; `average=K` takes the mean of the best K.
     `format` is "safetensors", "torch" or "folder", and by default follows from the name.
     """
+    name = os.path.expanduser(out)
+    in_folder = format == "folder" or name.endswith("/") or os.path.isdir(name)
     return exporter.export(
         folder,
         out,
@@ -47,11 +49,16 @@ def export(
         fp32=fp32,
         info=info,
         overwrite=overwrite,
-        publisher_of=partial(_publisher, fp32=fp32),
+        publisher_of=partial(_publisher, fp32=fp32, in_folder=in_folder),
     )
 
 
-def _publisher(location: str, *, fp32: bool) -> exporter.Publisher:
+def _write_with_notes(notes: dict[str, str], out: Path, weights: formats.Weights) -> None:
+    """The folder of a model that transformers has no class for."""
+    formats.write_safetensors(out / "model.safetensors", weights, notes)
+
+
+def _publisher(location: str, *, fp32: bool, in_folder: bool) -> exporter.Publisher:
     extra = (stored_info(RunFolder(location)) or RunInfo()).extra or {}
     recipe, settings = str(extra.get("recipe")), extra.get("settings")
     if recipe not in recipes.RECIPES or not isinstance(settings, dict):
@@ -79,4 +86,9 @@ def _publisher(location: str, *, fp32: bool) -> exporter.Publisher:
 
     adapted = (settings.get("lora") or {}).get("rank")
     notes = {"surefoot": json.dumps(module.notes(location))} if hasattr(module, "notes") else {}
+    if not hasattr(module, "publish"):
+        # Without a class in transformers, a name with no ending stays that of a file.
+        return exporter.Publisher(
+            partial(_write_with_notes, notes) if in_folder else None, None, notes
+        )
     return exporter.Publisher(write, merge if adapted else None, notes)

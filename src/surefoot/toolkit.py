@@ -117,24 +117,29 @@ class JobFolder:
 
         Every process calls it and all compute or none does, so `compute` may be collective.
         """
-        store, file = RunFolder(self.location).store, f"cache/{name}"
+        if (found := self.recall(name, key)) is not None:
+            return found
+        computed = compute()
+        self.keep(name, key, computed)
+        return computed
 
-        def seal(content: bytes) -> bytes:
-            return xxhash.xxh3_128_digest(key.encode()) + xxhash.xxh3_128_digest(content)
+    def recall(self, name: str, key: str) -> bytes | None:
+        """What `keep` stored under this name and key, if it is sound. Every process calls it."""
+        store, file = RunFolder(self.location).store, f"cache/{name}"
 
         def read() -> bytes | None:
             with explained("read", store.path(file)), contextlib.suppress(FileNotFoundError):
                 stored = store.read(file)
                 content = stored[_SEAL_BYTES:]
-                if stored[:_SEAL_BYTES] == seal(content):
+                if stored[:_SEAL_BYTES] == _seal(key, content):
                     return content
             return None
 
-        if (found := self._group.first(read)) is not None:
-            return found
-        computed = compute()
-        self._group.first(lambda: self.write(file, seal(computed) + computed))
-        return computed
+        return self._group.first(read)
+
+    def keep(self, name: str, key: str, content: bytes) -> None:
+        """Store what can be computed again. Every process calls it, and the first one writes."""
+        self._group.first(lambda: self.write(f"cache/{name}", _seal(key, content) + content))
 
     def write(self, name: str, content: str | bytes) -> None:
         """Put a file into the folder, atomically."""
@@ -151,6 +156,10 @@ class JobFolder:
         from surefoot.group import join
 
         return join()
+
+
+def _seal(key: str, content: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(key.encode()) + xxhash.xxh3_128_digest(content)
 
 
 def _info(folder: RunFolder) -> RunInfo:

@@ -243,3 +243,21 @@ def test_a_smi_file_with_no_header_takes_a_column_by_position(tmp_path):
     columns = [Column("smiles", override=2), Column("name", required=False)]
     rows = files.read_rows(write(tmp_path / "a.smi", "ethanol CCO 46.07\n"), columns)
     assert rows[0].values == {"smiles": "CCO", "name": "ethanol"}
+
+
+def test_the_repeats_of_an_input_stay_on_one_side_of_a_random_split(tmp_path):
+    rows = [f"text {i % 100},{i % 2}\n" for i in range(300)]
+    (tmp_path / "a.csv").write_text("text,label\n" + "".join(rows))
+    columns = [files.Column("text"), files.Column("label", kind="label")]
+    for together, distinct in (("texts", [100]), (None, range(101, 300))):
+        splits = files.read_splits(tmp_path / "a.csv", columns, seed=0, together=together)
+        parts = (splits.train, splits.valid, splits.test)
+        assert [len(part) for part in parts] == [240, 30, 30]
+        assert sum(len({row["text"] for row in part}) for part in parts) in distinct
+
+
+def test_labels_that_differ_in_case_are_one_class_only_if_one_is_rare(tmp_path):
+    labels = ["Am"] * 40 + ["AM"] * 30 + ["G7"] * 30 + ["g7"] * 3
+    classes = files.Classes.of(files.Row(tmp_path, 1, {"label": label}) for label in labels)
+    assert classes.names == ["AM", "Am", "G7"]
+    assert [classes.index(label) for label in ("AM", "Am", "g7")] == [0, 1, 2]

@@ -261,7 +261,7 @@ def test_weak_to_strong(probe):
     surefoot.export("run/strong-on-weak-cross-entropy", "student")
     student = pipeline("text-classification", "student")
     assert type(student.model) is transformers.GPT2ForSequenceClassification
-    assert scores(student, TEXTS) == approx(soft_labels("run"))
+    assert scores(student, TEXTS, batch_size=3) == approx(soft_labels("run"))
     surefoot.export("run/weak", "weak")
     weak = pipeline("text-classification", "weak", trust_remote_code=True)
     assert scores(weak, TEXTS, batch_size=3) == approx(soft_labels("run", "stage=weak"))
@@ -383,6 +383,24 @@ def test_speech_from_a_trainer_checkpoint_of_wav2vec2(tmp_path):
     listener = pipeline("automatic-speech-recognition", "out")
     found = [listener(soundfile.read(row["source"], dtype="float32")[0]) for row in rows]
     assert [each["text"].split() for each in found] == [row["text"].split() for row in rows]
+
+
+def test_a_pretrained_head_keeps_its_rows_when_the_alphabet_grows(tmp_path):
+    config = transformers.Wav2Vec2Config(
+        **SIZE,
+        **{"conv_dim": (4, 4, 4), "conv_kernel": (10, 8, 8), "conv_stride": (5, 8, 8)},
+        **{"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2, "vocab_size": 4},
+        intermediate_size=16,
+    )
+    (old := transformers.Wav2Vec2ForCTC(config).eval()).save_pretrained("old")
+    (tmp_path / "old/vocab.json").write_text('{"<pad>": 0, "|": 1, "A": 2, "B": 3}')
+    words = (*recordings(["ab.", "b a"] * 5), "model=old", "steps=4", "lr=1e-12", "batch_size=2")
+    train_with_a_kill("speech", "run", *words)
+    surefoot.export("run", "out")
+    new, wave = transformers.Wav2Vec2ForCTC.from_pretrained("out"), torch.randn(1, 8000)
+    assert new.config.vocab_size == 5
+    torch.testing.assert_close(new(wave).logits[..., :4], old(wave).logits)
+    assert torch.equal(new(wave).logits.argmax(-1), old(wave).logits.argmax(-1))
 
 
 def test_a_loaded_recogniser_keeps_its_letters_and_learns_new_ones():

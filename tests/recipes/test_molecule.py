@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from functools import partial
 from itertools import pairwise
 from types import SimpleNamespace
@@ -19,10 +20,10 @@ from surefoot.folder.folder import Staging
 from surefoot.recipes.molecule import losses, reading
 from surefoot.recipes.molecule.data import Molecules, Tokens, collate
 from surefoot.recipes.molecule.model import Encoder, EncoderDecoder
-from surefoot.recipes.molecule.properties import area_under_roc
 from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import END, MASK, SPECIAL, START, Vocabulary, mask, tokenize
 from surefoot.recipes.molecule.train import phases
+from surefoot.recipes.tasks import area_under_roc
 
 SMILES = [
     start + "C" * length + end
@@ -226,12 +227,13 @@ def test_with_one_class_in_valid_the_loss_chooses_the_best_checkpoint(tmp_path):
     assert json.loads((out / "results.json").read_text())["valid"]["auc"] is None
 
 
-def test_weights_that_lose_their_meaning_get_a_warning(run, tmp_path):
-    export, first = tmp_path / "model.safetensors", tmp_path / "first"
+def test_weights_that_lose_their_meaning_are_refused_or_named(run, tmp_path):
+    export, first = tmp_path / "model.pt", tmp_path / "first"
     surefoot("export", run.out, export).ok()
     words = ("label_column=y", "steps=1")
     data = labelled(tmp_path / "data", lambda each: "ab"[len(each) % 2])
-    assert "no list of tokens" in train(data, first, *words, f"init_from={export}").ok().err
+    assert "no list of tokens" in train(data, first, *words, f"init_from={export}").refused()
+    train(data, first, *words, f"init_from={export}", "init_partial=true").ok()
     other = labelled(tmp_path / "other", lambda each: "xy"[len(each) % 2])
     said = train(other, tmp_path / "next", *words, f"init_from={first}").ok().err
     assert "tells a, b apart" in said
@@ -284,14 +286,14 @@ class TestFaultsOfSmiTed:
         self, run, data, tmp_path, monkeypatch
     ):
         out, loads = tmp_path / "run", tmp_path / "loads"
-        decoder_loss, get = losses.decoder_loss, Molecules.__getitem__
+        decoder_loss, get, tester = losses.decoder_loss, Molecules.__getitem__, os.getpid()
 
         def killed(model, batch, info):
             return die() if info.step == 9 else decoder_loss(model, batch)
 
         def counted(self, index):
-            with loads.open("a") as file:
-                file.write("x" * self.training)
+            with loads.open("a") as file:  # not in the forks that try the data out at a start
+                file.write("x" * (self.training and os.getppid() == tester))
             return get(self, index)
 
         with monkeypatch.context() as patch:

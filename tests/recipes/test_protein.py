@@ -333,7 +333,7 @@ def test_predict_reads_the_trained_column_and_repeats_are_named(tmp_path):
     rows = [f"MKV,{mutant},{i % 2}\n" for i, mutant in enumerate(mutants)]
     data, out = tmp_path / "scan.csv", tmp_path / "run"
     data.write_text("sequence,mutant,label\n" + "".join(rows))
-    words = (*SCRATCH, "steps=1", "sequence_column=mutant")
+    words = (*SCRATCH, "steps=1", "sequence_column=mutant", "split_by=row")
     trained = command("train", "protein", "--data", data, "--out", out, *words).ok()
     assert "of 6 held-out sequences are also trained on" in trained.err
     assert [row["sequence"] for row in command("predict", out, "--data", data).rows()] == mutants

@@ -303,3 +303,24 @@ def test_a_segment_names_the_line_that_lists_its_missing_recording(folder):
     (folder / "segments").write_text("".join(f"k{i} k{i} 0 0.1\n" for i in range(len(WORDS))))
     (folder / "my wav/2.wav").unlink()
     assert f"{folder}/wav.scp, line 3: there is no file" in refusal(folder)
+
+
+def test_a_common_voice_release_is_read_as_it_is_unpacked(tmp_path):
+    (clips := tmp_path / "en/clips").mkdir(parents=True)
+    for i, ending in enumerate(("mp3", "mp3", "ogg", "mp3")):
+        soundfile.write(clips / f"{i}.{ending}", tone(300 + 50 * i, 32000), 32000)
+    lists = {
+        "train": ["0.mp3", "1.mp3"],
+        "dev": ["2.ogg"],
+        "test": ["3.mp3"],
+        "validated": ["0.mp3"],
+    }
+    for name, paths in lists.items():
+        rows = "".join(f'me\t{path}\t7\t"Go," he said.\n' for path in paths)
+        (tmp_path / f"en/{name}.tsv").write_text("client_id\tpath\tsentence_id\tsentence\n" + rows)
+    corpus = read_corpus(tmp_path, Settings())
+    assert [each.key for each in corpus.train + corpus.valid + corpus.test] == list("0123")
+    assert corpus.test[0].text == '"go," he said.'
+    for given, keys in ((tmp_path, "0123"), (clips, "0123"), (clips / "2.ogg", "2")):
+        found = read_input(given, Settings(), source_column=None, skip_bad_rows=False)
+        assert [each.key for each in found] == list(keys)

@@ -13,12 +13,15 @@ from surefoot.storage.content import Invalid
 Json = dict[str, Any]
 
 _NO_LORA = {"rank": 0, "alpha": 16.0, "dropout": 0.0, "targets": []}
-_COMMON = {"split_column": None, "init_from": None}
+_COMMON = {"split_column": None, "split_by": "row", "init_from": None}
+_AS_TEXT = {"form": "text", "prompt_column": None, "answer_column": None, "chat_template": True}
 # The settings that a run may lack, by recipe, each with the value that does what that run did.
 _ADDED: dict[str, Json] = {
-    "lm": _COMMON | {"tokenizer": None, "architecture": None, "mix": None, "lora": _NO_LORA},
+    "lm": _COMMON
+    | _AS_TEXT
+    | {"tokenizer": None, "architecture": None, "mix": None, "lora": _NO_LORA},
     "molecule": _COMMON | {"latent": None, "label_column": None, "task": "auto"},
-    "protein": _COMMON | {"lora": _NO_LORA},
+    "protein": _COMMON | {"lora": _NO_LORA, "wild_type": None, "wild_type_start": 1},
     "speech": _COMMON,
     "weak-to-strong": _COMMON,
 }

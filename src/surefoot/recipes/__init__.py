@@ -10,6 +10,7 @@ A recipe is a folder of three modules, each loaded only when it is needed:
 One that can fine-tune a transformers model also has `export.py`, with `publish(folder, weights)`.
 That returns the model in the form that `pipeline()` opens, and its tokenizer or processor.
 With LoRA it has `plain(folder, weights)` too, which returns the model with its updates merged.
+`notes(folder)`, if it has that, is JSON for the metadata of an exported safetensors file.
 """
 
 from importlib import import_module

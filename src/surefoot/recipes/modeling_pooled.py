@@ -54,9 +54,12 @@ class PooledClassifier(PreTrainedModel):
         mask = input_ids.new_ones(input_ids.shape) if attention_mask is None else attention_mask
         states = body(input_ids=input_ids, attention_mask=mask).last_hidden_state
         real = mask.bool().unsqueeze(-1)
+        if self.config.pooling == "residues":  # not the start and end tokens
+            place = mask.cumsum(1).unsqueeze(-1)
+            real = real & (place > 1) & (place < place[:, -1:])
         if self.config.pooling == "max":
             pooled = states.masked_fill(~real, -float("inf")).amax(1)
-        elif self.config.pooling == "mean":
+        elif self.config.pooling in ("mean", "residues"):
             pooled = states.masked_fill(~real, 0).sum(1) / real.sum(1)
         else:
             counted = mask.cumsum(1) if self.config.pooling == "last" else mask

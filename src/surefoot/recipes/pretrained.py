@@ -120,6 +120,9 @@ def pool(states: torch.Tensor, mask: torch.Tensor, how: str) -> torch.Tensor:
         return states[:, 0]
     if how == "last":
         return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
+    if how == "residues":  # not the start and end tokens
+        place = mask.cumsum(1).unsqueeze(-1)
+        real = real & (place > 1) & (place < place[:, -1:])
     if how == "max":
         return states.masked_fill(~real, -torch.inf).amax(1)
     return states.masked_fill(~real, 0).sum(1) / real.sum(1)

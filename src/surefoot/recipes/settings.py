@@ -114,6 +114,8 @@ class CommonSettings(Section):
     """Leave out input that cannot be read, instead of stopping."""
     split_column: str | int | None = "auto"
     """The column that marks rows as train, valid or test. none splits at random instead."""
+    split_by: Literal["input", "row"] = "input"
+    """In a random split, input keeps the repeats of one input together. row deals each alone."""
     save_every: PositiveInt | str = "10s"
     """A number of steps, epoch, auto, or a time such as 10min."""
     keep: PositiveInt = 3

@@ -1,5 +1,7 @@
 """`init_from`: a new run starts from other weights, and keeps what gives them their meaning."""
 
+import contextlib
+import json
 import logging
 import os
 import re
@@ -9,10 +11,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 import surefoot
 from surefoot import recipes
+from surefoot.recipes import adapters
 from surefoot.recipes.job import Job, S
 from surefoot.toolkit import holds_run, read_weights, redacted, without_redacted
 
@@ -25,7 +29,16 @@ _TRAINED_ON_TOP = re.compile(r"(^|\.)(lora_\w+|classifier|score)\.|^head\.")
 class Source:
     """A run folder, an export, or any checkpoint that can be imported. `setting` named it."""
 
-    def __init__(self, path: str, setting: str = "init_from", *, partial: bool = False) -> None:
+    def __init__(
+        self,
+        path: str,
+        setting: str = "init_from",
+        *,
+        partial: bool = False,
+        alpha: float | None = None,
+    ) -> None:
+        """`alpha` is the user's own lora.alpha, for adapters that do not state theirs."""
+        self.alpha = alpha
         self.path, self.setting, self.partial = os.path.expanduser(path), setting, partial
 
     def __str__(self) -> str:
@@ -36,7 +49,9 @@ class Source:
         """None also on a resume, which has its own weights and needs the source no more."""
         if not job.settings.init_from or job.stored:
             return None
-        return cls(job.settings.init_from, partial=job.settings.init_partial)
+        lora = getattr(job.settings, "lora", None)
+        alpha = lora.alpha if lora and "alpha" in lora.model_fields_set else None
+        return cls(job.settings.init_from, partial=job.settings.init_partial, alpha=alpha)
 
     def refuse_loss(self, why: str) -> None:
         """Stop a start that would lose what the source has learned, unless the user allows it."""
@@ -50,21 +65,30 @@ class Source:
     def _status(self) -> dict[str, Any]:
         return surefoot.status(self.path) if holds_run(self.path) else {}
 
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        """What surefoot wrote into an exported file beside the weights."""
+        path = os.path.join(self.path, "model.safetensors")
+        unreadable = contextlib.suppress(OSError, ValueError, KeyError, TypeError, SafetensorError)
+        with unreadable, safe_open(path if os.path.isdir(self.path) else self.path, "pt") as file:
+            return dict(json.loads(file.metadata()["surefoot"]))
+        return {}
+
     def extra(self, recipe: str) -> dict[str, Any]:
-        """What the recipe stored with the source, if that is one of its runs."""
-        extra = self._status.get("extra") or {}
+        """What the recipe stored with the source, if that is one of its runs or exports."""
+        extra = self._status.get("extra") or self.notes
         if extra.get("recipe") != recipe:
             return {}
         return extra | {"settings": without_redacted(extra["settings"])}
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        """Under a plain model's keys: LoRA's updates are added in."""
+        """Under a plain model's keys. A run's LoRA is added in here, and a PEFT file's later."""
         weights = read_weights(self.path)
         for recipe in recipes.RECIPES:
             if self.extra(recipe).get("settings", {}).get("lora", {}).get("rank"):
                 return recipes.load(recipe, "export").plain(self.path, weights).state_dict()
-        return weights
+        return adapters.without_wrapping(weights)
 
     def load_into(self, model: nn.Module, *, grown: Collection[str] = ()) -> None:
         """Load the weights that fit, and say which did not.
@@ -72,6 +96,10 @@ class Source:
         The tensors with the keys `grown` may have gained rows at their end, for new tokens.
         """
         weights, own = dict(self.weights), model.state_dict()
+        try:
+            weights = adapters.added_in(weights, model, self.path, self.alpha)
+        except ValueError as error:
+            self.refuse_loss(f"has LoRA adapters that cannot be added in: {error}")
         for key in grown:
             if key in weights and weights[key].shape[1:] == own[key].shape[1:]:
                 weights[key] = torch.cat([weights[key], own[key][len(weights[key]) :]])

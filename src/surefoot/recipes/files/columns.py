@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from surefoot.errors import SurefootError
-from surefoot.recipes.files.rows import log, shown
+from surefoot.recipes.files.rows import Row, log, shown
 
 # Never taken for a wanted column merely because nothing else is left.
 _BOOKKEEPING = re.compile(
@@ -24,21 +24,24 @@ class Column:
     role: its key in each row, and the name preferred in a header, unless `names` ranks it.
     names: other usual names. Case, padding and punctuation make no difference.
     kind: "text" and "label" give a str (a label such as `1.0` becomes `1`), "number" a float.
+        "raw" gives the value as the file has it, which in JSON or Parquet may be a list.
     required: if false, the value is None where the file or the row has none.
     override: the user's choice, as a name or a position from 1.
     setting: the setting that gives `override`, for messages; by default `<role>_column`.
     incidental: an optional column that the user may not know to be read, such as the split. It is
         looked for last, and has no say in which row is the header or which column is which.
+    blank: a required column whose cells may be empty. Their value is None.
     """
 
     role: str
     names: tuple[str, ...] = ()
-    kind: Literal["text", "number", "label"] = "text"
+    kind: Literal["text", "number", "label", "raw"] = "text"
     required: bool = True
     override: str | int | None = None
     setting: str | None = None
     _: KW_ONLY
     incidental: bool = False
+    blank: bool = False
 
     @cached_property
     def known_as(self) -> tuple[str, ...]:
@@ -58,6 +61,20 @@ class Column:
     def option(self) -> str:
         """The setting's name."""
         return self.setting or f"{self.role}_column"
+
+
+EVERY_OTHER = Column("*", kind="raw", required=False, incidental=True)
+"""Stands for each field that no column takes. `others` gives their values."""
+
+
+def others(row: Row) -> dict[str, Any]:
+    """By name, the cells that `EVERY_OTHER` added to a row."""
+    return {key[1:]: value for key, value in row.values.items() if key.startswith("*")}
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a field has the name of an id, a row number, a split or the like."""
+    return _BOOKKEEPING.fullmatch(plain(name)) is not None
 
 
 @lru_cache(maxsize=256)
@@ -93,9 +110,7 @@ def match_names(path: Path, fields: Sequence[str], columns: Sequence[Column]) ->
             found[column.role] = matches[0]
     missing = [column for column in columns if column.required and column.role not in found]
     spare = [
-        i
-        for i, field in enumerate(fields)
-        if i not in found.values() and not _BOOKKEEPING.fullmatch(plain(field))
+        i for i, field in enumerate(fields) if i not in found.values() and not is_bookkeeping(field)
     ]
     if len(missing) == len(spare) == 1 and missing[0].override is None:
         role = missing.pop().role
@@ -111,6 +126,9 @@ def match_names(path: Path, fields: Sequence[str], columns: Sequence[Column]) ->
     for column in columns:
         if column.incidental and column.override is None:
             free = {i: field for i, field in enumerate(fields) if i not in found.values()}
+            if column is EVERY_OTHER:
+                found |= {f"*{field.strip()}": i for i, field in free.items()}
+                continue
             if matches := _matches(column, free):
                 found[column.role] = matches[0]
             if len(matches) > 1:

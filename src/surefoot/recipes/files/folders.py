@@ -18,6 +18,7 @@ FORMATS = {
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".fasta", ".fa", ".faa", ".fas", ".fsa"], "fasta"),
     **dict.fromkeys([".smi", ".smiles", ".ism"], "smi"),
+    **dict.fromkeys([".sdf", ".sd"], "sdf"),
     **dict.fromkeys([".txt", ".text"], "text"),
 }
 SPLIT_WORDS = {

@@ -10,6 +10,9 @@ from surefoot.recipes.files.rows import Row, log, named, shown
 from surefoot.recipes.files.values import NO_NUMBER, is_number, number
 
 _MOST_NUMBERED_CLASSES = 20
+_RARE = 0.1
+"""A spelling is a slip if the usual one is at least ten times as common. `Am` and `AM` are not."""
+_CASELESS = {"true", "false", "yes", "no", "positive", "negative", "neutral"}
 _ALSO_NO_NUMBER = {"<na>", ".", "\\n", "-nan", "n.a.", "n.d.", "missing"}
 
 
@@ -18,7 +21,8 @@ class Classes:
 
     def __init__(self, names: Iterable[str]) -> None:
         self.names = list(names)
-        self._indices = {_key(name): i for i, name in enumerate(self.names)}
+        self._exact = {_key(name): i for i, name in enumerate(self.names)}
+        self._any_case = {key.casefold(): i for key, i in reversed(self._exact.items())}
 
     @classmethod
     def of(cls, rows: Iterable[Row], role: str = "label") -> "Classes":
@@ -26,10 +30,16 @@ class Classes:
         rows = list(rows)
         counts = Counter(str(row[role]) for row in rows if row[role] is not None)
         names: dict[str, str] = {}
+        commonest: dict[str, str] = {}  # of the spellings that differ only in case
         for label in sorted(counts, key=lambda label: (-counts[label], label)):
-            name = names.setdefault(_key(label), label)
+            usual = commonest.setdefault(_key(label).casefold(), label)
+            slip = counts[label] == 1 or counts[label] <= _RARE * counts[usual]
+            name = names.setdefault(_key(usual if slip else label), label)
             if name != label:
                 log.warning("The %s %s is read as %s.", role, shown(label), shown(name))
+            elif usual != label:
+                message = "The %ss %s and %s are both common, so they are two classes."
+                log.warning(message, role, shown(usual), shown(label))
         if len(names) < 2:
             raise SurefootError(
                 f"Classification needs at least two classes, but the only {role} is "
@@ -41,10 +51,13 @@ class Classes:
     def __len__(self) -> int:
         return len(self.names)
 
+    def __contains__(self, label: str) -> bool:
+        return _key(label).casefold() in self._any_case
+
     def index(self, label: str) -> int:
         """The number of a label's class."""
         try:
-            return self._indices[_key(label)]
+            return self._exact.get(key := _key(label), self._any_case[key.casefold()])
         except KeyError:
             raise SurefootError(
                 f"The label {shown(label)} is none of the classes {listed(self.names)}."
@@ -52,12 +65,13 @@ class Classes:
 
 
 def _key(label: str) -> str:
-    return unicodedata.normalize("NFKC", str(label)).casefold().removesuffix(".")
+    key = unicodedata.normalize("NFKC", str(label)).removesuffix(".")
+    return key.lower() if key.lower() in _CASELESS else key
 
 
-def _order(name: str) -> tuple[bool, float, str]:
+def _order(name: str) -> tuple[bool, float, str, str]:
     value = number(name)
-    return value is None, value or 0.0, _key(name)
+    return value is None, value or 0.0, _key(name).casefold(), name
 
 
 def mark_missing(rows: Sequence[Row], column: Column) -> None:
@@ -71,7 +85,7 @@ def mark_missing(rows: Sequence[Row], column: Column) -> None:
     for row in rows:
         if row[column.role] not in marks:
             continue
-        if column.required:
+        if column.required and not column.blank:
             row.problem = f"the {column.role} {shown(row[column.role])} marks a missing value"
         else:
             row.values[column.role] = None

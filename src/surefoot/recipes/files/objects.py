@@ -19,6 +19,7 @@ _DECODER = json.JSONDecoder(strict=False)
 _GAP = re.compile(r"[\s,]*")
 _VALUE = "value"
 _HEAD_LINES = 20
+_SPEAKERS = {"role", "from"}
 
 
 def json_rows(path: Path, text: str, columns: Sequence[Column], *, by_line: bool) -> list[Row]:
@@ -92,7 +93,9 @@ def _unwrap(path: Path, document: dict[str, Any], columns: Sequence[Column]) -> 
     main = next((value for key, value in document.items() if plain(key) in known), None)
     lists = {key: value for key, value in document.items() if isinstance(value, list) and value}
     tables = [key for key, value in lists.items() if isinstance(value[0], dict)]
-    if isinstance(main, str):
+    nested = {name for column in columns if column.kind == "raw" for name in column.known_as}
+    is_chat = any(plain(key) in nested and lists[key][0].keys() & _SPEAKERS for key in tables)
+    if isinstance(main, str) or is_chat:
         return None
     if len(tables) > 1:
         raise SurefootError(

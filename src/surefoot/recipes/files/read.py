@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
 from surefoot.errors import SurefootError
 from surefoot.recipes.files import limits
-from surefoot.recipes.files.columns import Column
+from surefoot.recipes.files.columns import EVERY_OTHER, Column
 from surefoot.recipes.files.decode import DataFile, lines_of, raw_lines
 from surefoot.recipes.files.folders import FORMATS, data_files, splits_digest, suffix
 from surefoot.recipes.files.labels import is_regression, mark_missing
@@ -16,7 +17,8 @@ from surefoot.recipes.files.objects import json_line_rows, json_rows
 from surefoot.recipes.files.parquet import parquet_rows
 from surefoot.recipes.files.rows import Check, Row, check_rows
 from surefoot.recipes.files.sequences import fasta_rows, smi_rows
-from surefoot.recipes.files.splits import Splits, make_splits, usable
+from surefoot.recipes.files.splits import Key, Splits, make_splits, usable
+from surefoot.recipes.files.structures import sdf_rows
 from surefoot.recipes.files.tables import find_layout, table_rows
 from surefoot.recipes.files.values import convert
 
@@ -27,6 +29,7 @@ STARTS = {
 _ONE_VALUE_START = re.compile(r"\s*(\[|\{[ \t]*\n)")
 """Of an array, or of an object that is spread over lines."""
 _LONGEST_HEAD = 2**24
+_PEEKED_ROWS = 200
 _FENCED = re.compile(r"\A(\s*)```\w*(\n.*\n)```\s*\Z", re.DOTALL)
 _EXCEL_HINT = re.compile(r'\A"?sep=.?"?[,;\t]*(?=\n)')
 # No line of JSON starts like this, as a string cannot span lines.
@@ -59,14 +62,21 @@ def read_splits(
     valid_share: float = 0.1,
     test_share: float = 0.1,
     split_column: str | int | None = "auto",
+    together: Key | Literal["texts"] | None = "texts",
 ) -> Splits:
     """Read one file, or a folder with train, valid and test files.
 
     `split_column` is the column that marks one file's rows as train, valid or test, or "auto" to
     look for it. With None, a warning says if there is one.
     A split that is not given is cut from train by `seed`; with a share of 0 it stays empty.
-    The bad rows of all files are reported together.
+    Rows stay on one side of that cut if `together` gives them the same key, by default if their
+    required texts are the same. The bad rows of all files are reported together.
     """
+    texts = [column.role for column in columns if column.required and column.kind == "text"]
+
+    def same_texts(row: Row) -> tuple[object, ...]:
+        return tuple(row.values.get(role, row.where) for role in texts) or (row.where,)
+
     files = data_files(Path(path).expanduser())
     read = read_marked(files, columns, split_column)
     for column in _labels(columns):
@@ -79,7 +89,14 @@ def read_splits(
         skipped=sum(map(len, read.values())) - sum(map(len, given.values())),
         valid_share=valid_share,
         test_share=test_share,
+        together=same_texts if isinstance(together, str) else together,
     )
+
+
+def peek(file: Path, columns: Sequence[Column]) -> list[Row]:
+    """A file's first sound rows, with values as it has them, and `others` for its other fields."""
+    rows, _ = raw_rows(DataFile(file, whole=False), [*columns, EVERY_OTHER])
+    return [row for row in islice(rows, _PEEKED_ROWS) if not row.problem]
 
 
 def read_marked(
@@ -111,7 +128,7 @@ def raw_rows(file: DataFile, columns: Sequence[Column]) -> tuple[Iterable[Row], 
     """A file's rows, with their values as it has them, and the delimiter if it is a table.
 
     The layout is worked out from all of a file that is read whole, and else from its head. The
-    rows of tables, JSON Lines and Parquet then come in bounded memory.
+    rows of tables, JSON Lines, FASTA and Parquet then come in bounded memory.
     """
     path, kind = file.path, FORMATS.get(suffix(file.path), "text")
     if kind == "parquet" or file.start(5) == b"PAR1\x15":
@@ -129,10 +146,12 @@ def raw_rows(file: DataFile, columns: Sequence[Column]) -> tuple[Iterable[Row], 
         return table_rows(path, lines, layout), layout.delimiter
     if kind in ("json", "jsonl") and not (file.whole or _ONE_VALUE_START.match(head)):
         return json_line_rows(path, lines, columns), None
+    if kind == "fasta":
+        return fasta_rows(path, lines, columns, whole=file.whole), None
     text = _all_of(path, head, rest)
     if kind in ("json", "jsonl"):
         return json_rows(path, text, columns, by_line=kind == "jsonl"), None
-    return (fasta_rows if kind == "fasta" else smi_rows)(path, text, columns), None
+    return (sdf_rows if kind == "sdf" else smi_rows)(path, text, columns), None
 
 
 def _head(pieces: Iterator[str]) -> str:

@@ -1,7 +1,8 @@
 """FASTA and .smi: one text a record, with whatever else is written beside it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
 from pathlib import Path
 
 from surefoot.errors import SurefootError
@@ -14,14 +15,18 @@ _PAIR = re.compile(
     r"""(?<![\w-])([\w-]++) *=(?: *(?![\w-]++=))?"""
     r"""(?:"([^"]*)"|'([^']*)'|((?:(?!,[\w-]++=)[^\s|;\]])*+))"""
 )
+_HEAD_RECORDS = 1000
 _UNIPROT_KEYS = {"os", "ox", "gn", "pe", "sv"}
 
 
-def fasta_rows(path: Path, text: str, columns: Sequence[Column]) -> list[Row]:
+def fasta_rows(
+    path: Path, text: Iterable[str], columns: Sequence[Column], *, whole: bool
+) -> Iterator[Row]:
     """Records whose other columns are `id`, `description` and the header's `key=value` pairs."""
     main = main_column(columns)
     others = [column for column in columns if column is not main]
-    rows = list(_fasta_records(path, text))
+    records = _fasta_records(path, text)
+    rows = list(islice(records, None if whole else _HEAD_RECORDS))
     keys = dict.fromkeys(key for row in rows for key in row.values)
     chosen = {name for column in others for name in column.known_as}
     fields = [key for key in keys if key != ">" and (key in chosen or key not in _UNIPROT_KEYS)]
@@ -32,17 +37,17 @@ def fasta_rows(path: Path, text: str, columns: Sequence[Column]) -> list[Row]:
             f"{path} has no {role} in its FASTA headers. Write each as: >name {role}=VALUE"
         )
     positions = match_names(path, fields, others) if rows else {}
-    for row in rows:
+    for row in chain(rows, records):
         values = {role: row.values.get(fields[i]) for role, i in positions.items()}
         row.values = {main.role: row.values.get(">"), **values}
-    return rows
+        yield row
 
 
-def _fasta_records(path: Path, text: str) -> Iterator[Row]:
+def _fasta_records(path: Path, text: Iterable[str]) -> Iterator[Row]:
     """Rows with every field of the header, and the sequence under `>`, which no key can be."""
     row: Row | None = None
     parts: list[str] = []
-    for line, content in lines(text + "\n>"):
+    for line, content in lines(chain(text, [">"])):
         if content.startswith(">"):
             if row:
                 # A final * is the stop codon of a translated gene, not a residue.

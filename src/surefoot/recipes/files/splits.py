@@ -1,6 +1,6 @@
 """Training, validation and test rows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import xxhash
@@ -8,6 +8,9 @@ import xxhash
 from surefoot.errors import SurefootError
 from surefoot.recipes.files.labels import Classes
 from surefoot.recipes.files.rows import Check, Row, check_rows, log, named, shown
+
+Key = Callable[[Row], Hashable]
+"""Rows with equal keys stay on one side of a random split."""
 
 
 @dataclass(frozen=True)
@@ -37,13 +40,18 @@ def report_repeats(splits: Splits, key: str, noun: str) -> None:
         )
 
 
-def classes_of(splits: Splits) -> Classes:
-    """The classes of all the rows, with a warning for those that no training row has."""
-    classes = Classes.of(splits.rows)
-    trained = {classes.index(row["label"]) for row in splits.train}
+def classes_of(splits: Splits, role: str = "label", trained: Sequence[str] = ()) -> Classes:
+    """The classes of all the rows, with a warning for those that no training row has.
+
+    A run that goes on keeps the classes that it has `trained`, if they cover the labels.
+    """
+    classes = Classes(trained)
+    if not (trained and all(row[role] is None or row[role] in classes for row in splits.rows)):
+        classes = Classes.of(splits.rows, role)
+    seen = {classes.index(row[role]) for row in splits.train if row[role] is not None}
     unseen: dict[int, list[Row]] = {}
     for row in splits.valid + splits.test:
-        if (index := classes.index(row["label"])) not in trained:
+        if row[role] is not None and (index := classes.index(row[role])) not in seen:
             unseen.setdefault(index, []).append(row)
     if unseen:
         listing = [
@@ -80,6 +88,7 @@ def make_splits(
     skipped: int = 0,
     valid_share: float = 0.1,
     test_share: float = 0.1,
+    together: Key | None = None,
 ) -> Splits:
     """Keep the `given` splits and cut each missing one from `train`, unless its share is 0."""
     train = given["train"]
@@ -95,12 +104,39 @@ def make_splits(
         )
     parts = {"valid": [], "test": [], **given}
     if sizes:
-        # A hash, because a resumed run needs the same split under any version of Python.
-        order = sorted(
-            range(len(train)), key=lambda i: xxhash.xxh3_64_intdigest(f"{seed}:{i}".encode())
-        )
-        for split, size in sizes.items():
-            parts[split], order = [train[i] for i in sorted(order[:size])], order[size:]
-            log.info("Holding out %d of %d rows as %s (seed %d).", size, len(train), split, seed)
-        parts["train"] = [train[i] for i in sorted(order)]
+        parts |= deal(train, sizes, str(seed), together)
+        for split in sizes:
+            count = len(parts[split])
+            log.info("Holding out %d of %d rows as %s (seed %d).", count, len(train), split, seed)
     return Splits(parts["train"], parts["valid"], parts["test"], digest, skipped)
+
+
+def deal(
+    rows: Sequence[Row], sizes: Mapping[str, int], salt: str, together: Key | None
+) -> dict[str, list[Row]]:
+    """Random parts of about these sizes, and the rest as "train". Each keeps the rows' order."""
+    by_key: dict[Hashable, list[int]] = {}
+    for index, row in enumerate(rows):
+        by_key.setdefault(together(row) if together else index, []).append(index)
+    if together and len(by_key) <= len(sizes):
+        log.warning("%s has too few different inputs to keep its splits apart.", named(rows))
+        return deal(rows, sizes, salt, None)
+    # A hash, because a resumed run needs the same split under any version of Python.
+    groups = sorted(
+        by_key.values(), key=lambda group: xxhash.xxh3_64_intdigest(f"{salt}:{group[0]}".encode())
+    )
+    parts: dict[str, list[int]] = {}
+    for name, size in sizes.items():
+        taken: list[int] = []
+        left = []
+        for group in groups:
+            if len(taken) + len(group) <= size:
+                taken += group
+            else:
+                left.append(group)
+        if not taken:
+            taken = min(left, key=len)
+            left.remove(taken)
+        parts[name], groups = taken, left
+    parts["train"] = [index for group in groups for index in group]
+    return {name: [rows[index] for index in sorted(part)] for name, part in parts.items()}

@@ -1,5 +1,6 @@
 """From a file's cells to texts, numbers and labels."""
 
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -48,7 +49,7 @@ def convert(rows: Sequence[Row], columns: Sequence[Column], *, semicolons: bool 
     """Give each of one file's rows its final values, or else its `problem`."""
     for column in columns:
         cells = (row.values.get(column.role) for row in rows)
-        marks = set() if column.kind == "text" else _decimal_marks(cells)
+        marks = set() if column.kind in ("text", "raw") else _decimal_marks(cells)
         for row in rows:
             try:
                 value = _value(row.values.get(column.role), column, marks, semicolons)
@@ -86,12 +87,16 @@ def _decimal_marks(cells: Iterable[Any]) -> set[str]:
     return marks
 
 
-def _value(cell: Any, column: Column, marks: set[str], semicolons: bool) -> str | float | None:
+def _value(cell: Any, column: Column, marks: set[str], semicolons: bool) -> Any:
+    if column.kind == "raw" and cell is not None and str(cell).strip():
+        if _SURROGATE.search(json.dumps(cell, ensure_ascii=False, default=str)):
+            raise _Unusable("is not valid UTF-8")
+        return cell
     if cell is not None and not isinstance(cell, str | int | float | Decimal):
         raise _Unusable(f"is a {type(cell).__name__}, not a single text or number")
     text = "" if cell is None or cell != cell else str(cell).strip()
     if not text:
-        if column.required:
+        if column.required and not column.blank:
             raise _Unusable("is missing")
         return None
     if not text.isascii() and _SURROGATE.search(text):
@@ -105,6 +110,8 @@ def _value(cell: Any, column: Column, marks: set[str], semicolons: bool) -> str 
     value = _number(text, marks, semicolons) if isinstance(cell, str) else number(text)
     if column.kind == "label":
         return text if value is None else repr(value + 0.0).removesuffix(".0")
+    if value is None and column.blank and text.lower() in ("na", "n/a", "#n/a", "nan", "null"):
+        return None
     if value is None:
         raise _Unusable(f"{shown(text)} is not a finite number")
     return value

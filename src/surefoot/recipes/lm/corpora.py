@@ -113,5 +113,5 @@ def load(corpora: Corpora, tokenizer: Tokenizer, settings: Settings) -> Data:
         ConcatDataset(held_out),
         ConcatDataset(test) if test else None,
         xxhash.xxh3_128_hexdigest(" ".join(each.hash for each in everything).encode()),
-        surefoot.Tokens(last.folder, last.length)[-1].tolist(),
+        surefoot.Tokens(last.folder, last.length)[-1][: settings.context // 2].tolist(),
     )

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch import Tensor
 
 from surefoot import SurefootError
@@ -17,6 +16,7 @@ from surefoot.recipes.lm.tokens import Tokenizer
 IGNORED = -100
 """The target of a position that adds nothing to the loss."""
 Sample = tuple[Tensor, Tensor]
+Arrays = dict[str, np.ndarray]
 
 
 class Objective:
@@ -84,38 +84,43 @@ class Data:
     """None if the user gave none."""
     digest: str
     held_out: list[int]
-    """Some tokens of the validation text, to start the closing sample with."""
+    """Validation tokens for the closing sample to go on from."""
 
 
-def load(path: Path | None, tokenizer: Tokenizer, settings: Settings) -> Data:
-    """The user's text, or else Python's own documentation."""
+def tokenized(path: Path | None, tokenizer: Tokenizer, settings: Settings) -> Arrays:
+    """The tokens of each split of the user's text, or else of Python's own documentation."""
     if path is None:
-        corpus = _python_topics()
-    else:
-        corpus = files.read_corpus(
-            path,
-            column=text_column(settings),
-            skip_bad_rows=settings.skip_bad_rows,
-            split_column=settings.split_column,
-        )
+        return {"train": tokenizer.encode(python_topics())}
+    end = getattr(tokenizer.pretrained, "eos_token", None) or ""
+    corpus = files.read_corpus(
+        path,
+        column=text_column(settings),
+        skip_bad_rows=settings.skip_bad_rows,
+        split_column=settings.split_column,
+        sequence_end=None if settings.form == "text" else end + "\n",
+    )
+    texts = {"train": corpus.train, "valid": corpus.valid, "test": corpus.test}
+    return {split: tokenizer.encode(text) for split, text in texts.items() if text is not None}
 
+
+def as_data(
+    arrays: Arrays, digest: str, path: Path | None, tokenizer: Tokenizer, settings: Settings
+) -> Data:
     def windows(tokens: np.ndarray, split: str) -> Windows:
         if len(tokens) < 2:
             raise SurefootError(f"{path} is too short: it leaves no {split} text. Add more.")
         return Windows(tokens, tokenizer, settings, training=split == "training")
 
-    train = tokenizer.encode(corpus.train)
-    if corpus.valid is None:
+    train, valid = arrays["train"], arrays.get("valid")
+    if valid is None:
         cut = len(train) - min(settings.valid_tokens, len(train) // 10)
         train, valid = train[:cut], train[cut:]
-    else:
-        valid = tokenizer.encode(corpus.valid)
     return Data(
         windows(train, "training"),
         windows(valid, "validation"),
-        None if corpus.test is None else windows(tokenizer.encode(corpus.test), "test"),
-        corpus.digest,
-        valid[: settings.context].tolist(),
+        windows(arrays["test"], "test") if "test" in arrays else None,
+        digest,
+        valid[: settings.context // 2].tolist(),
     )
 
 
@@ -124,10 +129,9 @@ def text_column(settings: Settings) -> files.Column:
     return files.Column("text", names, override=settings.text_column)
 
 
-def _python_topics() -> files.Corpus:
+def python_topics() -> str:
     from pydoc_data.topics import topics
 
     # Topics quote each other whole, which would put held-out text into training.
     paragraphs = dict.fromkeys(part for text in topics.values() for part in text.split("\n\n"))
-    text = "\n\n".join(paragraphs)
-    return files.Corpus(text, None, None, xxhash.xxh3_128_hexdigest(text.encode()))
+    return "\n\n".join(paragraphs)

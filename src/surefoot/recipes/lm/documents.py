@@ -9,10 +9,11 @@ from surefoot.recipes.files import Column, Row
 from surefoot.recipes.files.columns import listed
 from surefoot.recipes.files.decode import COMPRESSIONS, DataFile, lines_of, sound
 from surefoot.recipes.files.folders import FORMATS, entries, suffix
-from surefoot.recipes.files.read import STARTS, raw_rows
+from surefoot.recipes.files.read import STARTS, peek, raw_rows
 from surefoot.recipes.files.rows import log, shown
+from surefoot.recipes.files.unread import check_unread
 
-_KINDS = {name: kind for name, kind in FORMATS.items() if kind not in ("fasta", "smi")}
+_KINDS = {name: kind for name, kind in FORMATS.items() if kind not in ("smi", "sdf")}
 _NAMED_BAD_ROWS = 20
 
 Part = tuple[str, bool]
@@ -59,6 +60,8 @@ class Documents:
         kind = _KINDS.get(suffix(path))
         if kind is None:  # as in `part-00000` or `web.jsonl.03`
             kind = "jsonl" if STARTS["jsonl"].match(next(file.pieces(), "")) else "text"
+        if kind not in ("text", "fasta") and self._column.override is None:
+            check_unread(peek(path, [self._column]), "Name the one to read with --column NAME")
         if kind != "text":
             return self._checked(raw_rows(file, [self._column])[0])
         if self._by_line:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -146,7 +146,11 @@ def trained_model(
         if _forms(model.state_dict()) == _forms(weights):  # not so for an import's old keys
             model.load_state_dict(weights, assign=True)
             return lora.merged(model), tokenizer
-    model = build()
+    # Drawing weights that are replaced at once takes longer than predicting with them.
+    with need("transformers.initialization", "lm").no_init_weights() if config else nullcontext():
+        model = build()
+    if config:
+        model.tie_weights()
     load_trained(model, weights)
     return lora.merged(model), tokenizer
 
@@ -184,6 +188,15 @@ def _refusing(name: str) -> Iterator[None]:
         ) from error
 
 
+def most_tokens(config: Any) -> int | None:
+    """How many tokens the model can read, if it has a limit."""
+    longest = getattr(config, "max_position_embeddings", None)
+    if longest and "roberta" in config.model_type:
+        # Its positions are counted from after the padding.
+        return longest - (config.pad_token_id or 0) - 1
+    return longest
+
+
 def _check(settings: Settings, name: str, config: Any) -> None:
     encoder = any("Masked" in kind for kind in config.architectures or ()) or (
         type(config) in need("transformers", "lm").MODEL_FOR_MASKED_LM_MAPPING
@@ -195,12 +208,7 @@ def _check(settings: Settings, name: str, config: Any) -> None:
         raise surefoot.SurefootError(
             f"{name} is a {objective} language model. Give objective={objective}."
         )
-    longest = getattr(config, "max_position_embeddings", None)
-    if longest and "roberta" in config.model_type:
-        longest -= (
-            config.pad_token_id or 0
-        ) + 1  # Its positions are counted from after the padding.
-    if longest and settings.context > longest:
+    if (longest := most_tokens(config)) and settings.context > longest:
         raise surefoot.SurefootError(
             f"{name} reads at most {longest} tokens. Give context={longest} or less."
         )

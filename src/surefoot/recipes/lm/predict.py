@@ -10,13 +10,15 @@ from pydantic import NonNegativeFloat, NonNegativeInt
 import surefoot
 from surefoot.recipes import files
 from surefoot.recipes.job import trained
-from surefoot.recipes.lm import writing
+from surefoot.recipes.lm import conversations, writing
+from surefoot.recipes.lm.chat import Layout
 from surefoot.recipes.lm.data import text_column
-from surefoot.recipes.lm.models import trained_model
+from surefoot.recipes.lm.models import most_tokens, trained_model
 from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.settings import Section
 
-_TABLES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
+_AT_ONCE = 128
+_TABLES = {".fasta", ".fa", ".faa", ".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet"}
 
 
 class Options(Section):
@@ -30,8 +32,10 @@ class Options(Section):
 
 @torch.no_grad()
 def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any]]:
-    settings, _ = trained(folder, Settings)
-    texts = _texts(data, settings)
+    settings, extra = trained(folder, Settings)
+    columns = conversations.columns_of(data, settings, answered=False) if "layout" in extra else []
+    rows = files.read_rows(data, columns, check=_with_prompt) if columns else []
+    texts = [row["prompt"][-1]["content"] for row in rows] or _texts(data, settings)
     if settings.objective == "masked" and not any(writing.GAP in text for text in texts):
         raise surefoot.SurefootError(
             f"This model fills in gaps, and {data} has none. Write {writing.GAP} for each token."
@@ -40,26 +44,57 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model.to(device).eval()
 
-    for text in texts:
-        if settings.objective == "masked":
+    if settings.objective == "masked":
+        for text in texts:
             tokens = torch.tensor(writing.with_gaps(text, tokenizer), device=device)
             guess = writing.filled(model, tokens, tokenizer, context=settings.context)
             yield {"text": text, "filled": tokenizer.decode(guess)}
-            continue
-        tokens = torch.tensor(tokenizer.encode(text).tolist() or [tokenizer.start], device=device)
-        drawn = writing.continuation(
+        return
+
+    layout = Layout(tokenizer, extra["layout"]) if "layout" in extra else None
+    # A pretrained model has learned all its positions, however short the run's samples were.
+    context = (settings.model and most_tokens(model.config)) or settings.context
+
+    def encoded(index: int) -> torch.Tensor:
+        if layout is None:
+            tokens = tokenizer.encode(texts[index]).tolist()
+        elif not rows:
+            tokens = layout.encode([{"role": "user", "content": texts[index]}])
+        else:
+            try:
+                tokens = layout.encode(rows[index]["prompt"], conversations.tools_of(rows[index]))
+            except ValueError as error:
+                raise surefoot.SurefootError(f"{rows[index].where}: {error}.") from None
+        return torch.tensor(tokens or [tokenizer.start], device=device)
+
+    for start in range(0, len(texts), _AT_ONCE):
+        part = texts[start : start + _AT_ONCE]
+        prompts = [encoded(start + index) for index in range(len(part))]
+        drawn = writing.continuations(
             model,
-            tokens,
+            prompts,
             options.tokens,
-            context=settings.context,
+            context=context,
             temperature=options.temperature,
             seed=options.seed,
+            ends=layout.ends if layout else (),
         )
-        yield {
-            "text": text,
-            "loss": writing.mean_loss(model, tokens, context=settings.context),
-            "continuation": tokenizer.decode(drawn),
-        }
+        for text, prompt, tokens_drawn in zip(part, prompts, drawn, strict=True):
+            # A model that learned only answers has no loss worth telling for a prompt.
+            loss = {} if layout else {"loss": writing.mean_loss(model, prompt, context=context)}
+            yield {"text": text, **loss, "continuation": tokenizer.decode(tokens_drawn)}
+
+
+def _with_prompt(row: files.Row) -> str | None:
+    """Gives a row its `prompt`: the messages before any last answer."""
+    try:
+        messages, _ = conversations.messages_of(row)
+    except ValueError as error:
+        return str(error)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    row.values["prompt"] = messages
+    return None if messages else "it has no prompt"
 
 
 def _texts(path: Path, settings: Settings) -> list[str]:

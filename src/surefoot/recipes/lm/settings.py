@@ -26,7 +26,7 @@ class Settings(ScratchOrPretrained):
     mix: Annotated[dict[str, PositiveFloat], Field(min_length=1)] | None = None
     """Weights for the token folders in --data: mix.web=0.7 mix.code=0.3. Default: all, by size."""
     context: Annotated[int, Field(ge=4)] = 64
-    """Tokens in one sample."""
+    """Tokens in one sample. For conversations, by default as many as the longest needs."""
     width: PositiveInt = 128
     """The hidden size."""
     layers: PositiveInt = 2
@@ -42,7 +42,15 @@ class Settings(ScratchOrPretrained):
     valid_tokens: Annotated[int, Field(ge=2)] = 32768
     """With no valid file, hold out this much of the text's end, or a tenth if that is less."""
     text_column: str | int | None = None
-    """The column to read, when the data is a table or JSON."""
+    """The column to read as running text, when the data is a table or JSON."""
+    prompt_column: str | int | None = None
+    """The column of prompts or questions, to fine-tune on their answers."""
+    answer_column: str | int | None = None
+    """The column of answers, on which the loss is."""
+    form: Literal["auto", "text"] = "auto"
+    """auto finds conversations, prompts with answers, and FASTA. text reads all as running text."""
+    chat_template: bool = True
+    """Lay conversations out by the tokenizer's chat template, if it has one."""
     prompt: str | None = None
     """Starts the closing sample; a masked model fills in each [MASK]. Default: held-out text."""
     sample_tokens: NonNegativeInt = 200
@@ -83,6 +91,9 @@ class Settings(ScratchOrPretrained):
                 )
         if self.lora.rank and not (self.model or self.init_from):
             raise ValueError("lora adapts a pretrained model. Give model=NAME.")
+        as_text = self.text_column is not None or self.form == "text"
+        if as_text and (self.prompt_column, self.answer_column) != (None, None):
+            raise ValueError("prompt_column and answer_column do not go with running text.")
         if self.lora.rank and self.sharded:
             raise ValueError("lora cannot be built sharded. Drop it or strategy.build.")
         return self

@@ -20,6 +20,8 @@ class Tokenizer(Protocol):
     """The special tokens that a masked model expects before and after its text."""
     start: int
     """The token that a causal model continues when it is given no text."""
+    end: int
+    """The token that ends an answer."""
     name: str
     pretrained: Any
     """The Hugging Face tokenizer behind it, or None."""
@@ -36,7 +38,7 @@ class Bytes:
     """One token for each byte. Nothing is learned from the data, so all peers of a swarm agree."""
 
     size = 257
-    mask = 256
+    mask = end = 256  # a masked model has no answers, and a causal one no masks
     start = ord("\n")
     name = hash = "bytes"
     pretrained: Any = None
@@ -62,6 +64,8 @@ class Pieces:
         self.size = len(tokenizer)
         starts = (tokenizer.bos_token_id, tokenizer.eos_token_id, 0)
         self.start: int = next(token for token in starts if token is not None)
+        ends = (tokenizer.eos_token_id, tokenizer.sep_token_id, self.start)
+        self.end: int = next(token for token in ends if token is not None)
         self.mask: int = tokenizer.mask_token_id
         self.frame: tuple[list[int], list[int]] = ([], [])
         if masked:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,13 @@ from torch import Tensor, nn
 import surefoot
 from surefoot.recipes import lora
 from surefoot.recipes.job import Job, Outcome
-from surefoot.recipes.lm import corpora, data, writing
+from surefoot.recipes.lm import chat, corpora, loading, writing
 from surefoot.recipes.lm.models import (
     build_config,
     build_model,
     build_tokenizer,
     loss_fn,
+    most_tokens,
     weights_folder,
 )
 from surefoot.recipes.lm.settings import Settings
@@ -45,25 +47,38 @@ def train(job: Job[Settings]) -> Outcome:
         source.refuse_loss("was trained with another tokenizer, so its embeddings do not fit")
     config = build_config(settings, tokenizer)
     if folders:
-        text = corpora.load(folders, tokenizer, settings)
+        loaded = loading.Loaded(corpora.load(folders, tokenizer, settings))
     else:
-        text = data.load(job.data, tokenizer, settings)
+        given = "context" in settings.model_fields_set
+        loaded = loading.load(job, tokenizer, settings.context if given else most_tokens(config))
+    text, fitting = loaded.data, job.fit_options()
+    if loaded.layout:
+        fitting |= {"collate_fn": chat.collate, "lengths": text.train.lengths}
+        longest = max(max(part.lengths) for part in (text.train, text.valid, text.test) if part)
+        settings = settings.model_copy(update={"context": max(settings.context, longest)})
+        job = replace(job, settings=settings)
 
-    trainer = _trainer(job, source, tokenizer, config, text.digest)
-    result = trainer.fit(text.train, text.valid, **job.fit_options())
+    trainer = _trainer(job, source, tokenizer, config, loaded)
+    result = trainer.fit(text.train, text.valid, **fitting)
 
     # A swarm's peer can be handed its last step by the others, before it has validated.
     loss = result.metrics.get("valid/loss") or trainer.evaluate(text.valid)["loss"]
     lines = [f"Validation loss after {result.step:,} steps: {_described(loss)}"]
     if text.test is not None:
         lines.append(f"Test loss: {_described(trainer.evaluate(text.test)['loss'])}")
-    held_out = text.held_out[: settings.context // 2]
-    sample = _continued if settings.objective == "causal" else _filled
-    return Outcome("\n".join([*lines, "", sample(trainer, tokenizer, settings, held_out)]))
+    if settings.objective == "causal":
+        sample = _continued(trainer, tokenizer, settings, text.held_out, loaded.layout)
+    else:
+        sample = _filled(trainer, tokenizer, settings, text.held_out)
+    return Outcome("\n".join([*lines, "", sample]))
 
 
 def _trainer(
-    job: Job[Settings], source: Source | None, tokenizer: Tokenizer, config: Any, digest: str
+    job: Job[Settings],
+    source: Source | None,
+    tokenizer: Tokenizer,
+    config: Any,
+    loaded: loading.Loaded,
 ) -> surefoot.Trainer:
     settings = job.settings
     from_config = bool(settings.architecture) or settings.sharded
@@ -85,11 +100,13 @@ def _trainer(
     chosen = tokenizer.pretrained is not None and (settings.tokenizer or not settings.model)
     known = {"tokenizer_hash": tokenizer.hash}
     options = job.trainer_options(
-        data=digest,
+        data=loaded.data.digest,
         config=settings.config() | (known if chosen else {}),
         extra=known
+        | ({"layout": loaded.layout.style} if loaded.layout else {})
         | {"model_config": config and json.loads(config.to_json_string(use_diff=False))},
         best="min:loss",
+        callbacks=loaded.callbacks,
     )
     return surefoot.Trainer(
         job.folder(),
@@ -106,9 +123,18 @@ def _described(loss: float) -> str:
 
 
 def _continued(
-    trainer: surefoot.Trainer, tokenizer: Tokenizer, settings: Settings, held_out: list[int]
+    trainer: surefoot.Trainer,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    held_out: list[int],
+    layout: chat.Layout | None,
 ) -> str:
-    prompt = held_out if settings.prompt is None else tokenizer.encode(settings.prompt).tolist()
+    if settings.prompt is None:
+        prompt = held_out
+    elif layout:
+        prompt = layout.encode([{"role": "user", "content": settings.prompt}])
+    else:
+        prompt = tokenizer.encode(settings.prompt).tolist()
 
     def write(model: nn.Module, batch: Tensor) -> list[str]:
         drawn = writing.continuation(
@@ -118,10 +144,16 @@ def _continued(
             context=settings.context,
             temperature=writing.TEMPERATURE,
             seed=settings.seed,
+            ends=layout.ends if layout else (),
         )
         return [tokenizer.decode(prompt + drawn)]
 
-    return "Sample:\n" + trainer.predict([torch.tensor(prompt or [tokenizer.start])], write)[0]
+    return (
+        "Sample:\n"
+        + trainer.predict(
+            [torch.tensor(prompt or [tokenizer.start])], write, collate_fn=torch.stack
+        )[0]
+    )
 
 
 def _filled(

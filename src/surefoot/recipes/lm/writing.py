@@ -1,33 +1,104 @@
 """Using a trained model: continuing text, filling its gaps, and scoring it."""
 
 import re
+from collections.abc import Sequence
+from functools import partial
+from itertools import takewhile
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.recipes.lm.models import logits
 from surefoot.recipes.lm.tokens import Tokenizer
 
 GAP = "[MASK]"
 TEMPERATURE = 0.7
+_BATCH_TOKENS = 4096
 
 
 def continuation(
-    model: nn.Module, prompt: Tensor, count: int, *, context: int, temperature: float, seed: int
+    model: nn.Module,
+    prompt: Tensor,
+    count: int,
+    *,
+    context: int,
+    temperature: float,
+    seed: int,
+    ends: Sequence[int] = (),
 ) -> list[int]:
-    """`count` tokens drawn one at a time after `prompt`; the likeliest ones at temperature 0."""
+    """`count` tokens drawn one at a time after `prompt`, or those before one of `ends`."""
     generator = torch.Generator().manual_seed(seed)
     tokens = prompt
     for _ in range(count):
-        scores = logits(model, tokens[None, -context:])[0, -1].float().cpu()
-        if temperature > 0:
-            chances = ((scores - scores.max()) / temperature).softmax(-1)
-            drawn = torch.multinomial(chances, 1, generator=generator)
-        else:
-            drawn = scores.argmax()[None]
-        tokens = torch.cat([tokens, drawn.to(tokens.device)])
+        drawn = _draw(logits(model, tokens[None, -context:])[0, -1], temperature, generator)
+        if drawn in ends:
+            break
+        tokens = torch.cat([tokens, tokens.new_tensor([drawn])])
     return tokens[len(prompt) :].tolist()
+
+
+def continuations(
+    model: Any,
+    prompts: Sequence[Tensor],
+    count: int,
+    *,
+    context: int,
+    temperature: float,
+    seed: int,
+    ends: Sequence[int] = (),
+) -> list[list[int]]:
+    """`continuation` for each prompt. A transformers model does those that fit in batches."""
+    found: dict[int, list[int]] = {}
+    batched = count > 0 and hasattr(model, "generate")
+    waiting = [i for i, prompt in enumerate(prompts) if batched and len(prompt) + count <= context]
+    waiting.sort(key=lambda i: -len(prompts[i]))
+    while waiting:
+        size = max(1, _BATCH_TOKENS // (len(prompts[waiting[0]]) + count))
+        chosen, waiting = waiting[:size], waiting[size:]
+        drawn = _generated(model, [prompts[i] for i in chosen], count, temperature, seed, ends)
+        found.update(zip(chosen, drawn, strict=True))
+    alone = partial(continuation, context=context, temperature=temperature, seed=seed, ends=ends)
+    return [found[i] if i in found else alone(model, each, count) for i, each in enumerate(prompts)]
+
+
+def _generated(
+    model: Any,
+    prompts: list[Tensor],
+    count: int,
+    temperature: float,
+    seed: int,
+    ends: Sequence[int],
+) -> list[list[int]]:
+    """Each row draws from a generator of its own, so its batch makes no difference to it."""
+    generators = [torch.Generator().manual_seed(seed) for _ in prompts]
+
+    def choose(_: Tensor, scores: Tensor) -> Tensor:
+        drawn = [
+            [_draw(row, temperature, own)] for row, own in zip(scores, generators, strict=True)
+        ]
+        return torch.zeros_like(scores).scatter_(1, torch.tensor(drawn, device=scores.device), 1.0)
+
+    tokens = pad_sequence(prompts, True, padding_side="left")
+    mask = pad_sequence([*map(torch.ones_like, prompts)], True, padding_side="left")
+    # Not the model's own, which may penalise repeats or stop at the end token.
+    model.generation_config = type(model.generation_config)(
+        max_new_tokens=count, eos_token_id=list(ends) or None, pad_token_id=0, use_cache=True
+    )
+    rows = model.generate(tokens, attention_mask=mask, logits_processor=[choose])
+    new = rows[:, tokens.shape[1] :].tolist()
+    return [list(takewhile(lambda token: token not in ends, row)) for row in new]
+
+
+def _draw(scores: Tensor, temperature: float, generator: torch.Generator) -> int:
+    """The likeliest token at temperature 0."""
+    scores = scores.float().cpu()
+    if temperature == 0:
+        return int(scores.argmax())
+    chances = ((scores - scores.max()) / temperature).softmax(-1)
+    return int(torch.multinomial(chances, 1, generator=generator))
 
 
 def mean_loss(model: nn.Module, tokens: Tensor, *, context: int) -> float | None:

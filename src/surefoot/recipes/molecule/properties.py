@@ -1,7 +1,6 @@
 """Fine-tune the encoder on a labelled property, and score its best checkpoint."""
 
 import logging
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import surefoot
-from surefoot.errors import need
-from surefoot.recipes import files
+from surefoot.recipes import files, tasks
 from surefoot.recipes.job import Job, Outcome, best_if_any
 from surefoot.recipes.molecule.model import PropertyModel
 from surefoot.recipes.molecule.settings import Settings
@@ -22,7 +20,7 @@ from surefoot.recipes.warm import Source
 
 logger = logging.getLogger("surefoot")
 
-Sample = tuple[Tensor, float]
+Sample = tuple[Tensor, Any]
 
 
 def fine_tune(
@@ -42,6 +40,9 @@ def fine_tune(
         model = PropertyModel(settings, len(vocabulary), task.outputs)
         if source:
             source.load_into(model, grown=model.BY_TOKEN if source.extra("molecule") else ())
+            theirs = source.extra("molecule").get("task")
+            if theirs and (earlier := tasks.continued(task, theirs)) is not task:
+                tasks.convert_units(model.head, earlier, task)
         return model
 
     def loss(model: PropertyModel, batch: tuple[Tensor, Tensor]) -> surefoot.Loss:
@@ -51,9 +52,9 @@ def fine_tune(
     train, valid, test = (
         [*map(sample, rows)] for rows in (splits.train, splits.valid, splits.test)
     )
-    metrics, best = task.metrics(), "min:loss"
+    metrics = tasks.with_auc(task)
+    best = task.best if isinstance(task, tasks.Several) else "min:loss"
     if isinstance(task, Classification):
-        metrics = {"auc": area_under_roc(task.outputs), **metrics}
         if len({target for _, target in valid}) > 1:
             best = "max:auc"
         else:
@@ -79,26 +80,6 @@ def fine_tune(
         shown = "  ".join(f"{name} {scores[name]:.3f}" for name in metrics if name in scores)
         lines.append(f"{split:<6} {shown}  ({len(data):,} molecules, best checkpoint)")
     return Outcome("\n".join(lines), files={"results.json": strict_json(results)})
-
-
-def area_under_roc(classes: int) -> Any:
-    """A metric on logits: the mean AUC of the classes that occur, or NaN if only one does."""
-    torchmetrics: Any = need("torchmetrics", "molecule")
-
-    class AUC(torchmetrics.classification.MulticlassAUROC):
-        def update(self, logits: Tensor, targets: Tensor) -> None:
-            # torchmetrics takes a batch of logits between 0 and 1 for probabilities.
-            super().update(logits.float().softmax(dim=-1), targets)
-
-        def compute(self) -> Tensor:
-            with warnings.catch_warnings():
-                # It warns of each absent class, and scores it 0.
-                warnings.simplefilter("ignore", UserWarning)
-                by_class = super().compute()
-            present = torchmetrics.utilities.dim_zero_cat(self.target).unique()
-            return by_class[present].mean() if len(present) > 1 else torch.tensor(torch.nan)
-
-    return AUC(classes, average="none")
 
 
 def _collate(samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,18 @@
 """Molecules from users' files, checked and made canonical by RDKit."""
 
 import re
+from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from surefoot.errors import need
 from surefoot.recipes import files
+from surefoot.recipes.labelled import label_columns, read_task
 from surefoot.recipes.molecule.settings import Settings
 from surefoot.recipes.molecule.tokens import tokenize
-from surefoot.recipes.tasks import Task, read_task
+from surefoot.recipes.tasks import Task
 
 # RDKit writes a molecule by recursion, and a far longer chain would overflow its stack.
 _MAX_CHARACTERS = 5000
@@ -24,23 +27,38 @@ def columns(smiles_column: str | int | None) -> list[files.Column]:
     ]
 
 
-def read(path: Path, settings: Settings) -> tuple[files.Splits, Task | None]:
-    """The rows, and their task if the settings name a column of labels."""
+def read(
+    path: Path, settings: Settings, stored: dict[str, Any] | None = None
+) -> tuple[files.Splits, Task | None]:
+    """The rows, and their task if the settings name labels. `stored` is the run's own task."""
+    inputs = columns(settings.smiles_column)
+    keys: dict[str, Callable[[files.Row], str] | None]
+    keys = {"input": itemgetter("canonical"), "scaffold": _scaffold, "row": None}
 
-    def splits(*labels: files.Column) -> files.Splits:
+    def splits(labels: Sequence[files.Column]) -> files.Splits:
         return files.read_splits(
             path,
-            [*columns(settings.smiles_column), *labels],
+            [*inputs, *labels],
             seed=settings.seed,
             check=partial(check, canonical=settings.canonical),
             skip_bad_rows=settings.skip_bad_rows,
             split_column=settings.split_column,
+            together=keys[settings.split_by],
         )
 
     if settings.label_column is None:
-        return splits(), None
-    label = partial(files.Column, "label", (), override=settings.label_column)
-    return read_task(lambda kind: splits(label(kind)), settings.task)
+        return splits([]), None
+    label = files.Column("label", (), "label", override=settings.label_column)
+    return read_task(splits, label_columns(path, inputs, label), settings.task, stored)
+
+
+def _scaffold(row: files.Row) -> str:
+    """The Bemis-Murcko scaffold. All molecules without a ring share the empty one."""
+    murcko = need("rdkit.Chem.Scaffolds.MurckoScaffold", "molecule")
+    chem, base = _rdkit()
+    with base.BlockLogs():
+        molecule = chem.MolFromSmiles(row["canonical"])
+        return murcko.MurckoScaffoldSmiles(mol=molecule) if molecule else row["canonical"]
 
 
 def check(row: files.Row, *, canonical: bool) -> str | None:
@@ -51,7 +69,7 @@ def check(row: files.Row, *, canonical: bool) -> str | None:
         tokenize(rewritten)
     except ValueError as error:
         return f"invalid molecule: {error}"
-    row.values["molecule"] = rewritten if canonical else smiles
+    row.values.update(canonical=rewritten, molecule=rewritten if canonical else smiles)
     return None
 
 

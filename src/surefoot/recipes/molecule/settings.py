@@ -6,6 +6,10 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from surefoot.recipes.settings import CommonSettings, Named
 
+# The settings that give each part's weights their shapes and their meaning.
+ENCODER = ("width", "layers", "heads", "max_tokens", "canonical")
+DECODER = ("mode", "latent")
+
 
 class Settings(CommonSettings):
     """An encoder-decoder on SMILES strings, or its encoder fine-tuned on a property."""
@@ -13,7 +17,9 @@ class Settings(CommonSettings):
     smiles_column: str | int | None = None
     """The column of SMILES, by name or by position from 1."""
     label_column: str | int | None = None
-    """Learn the property in this column, instead of pre-training (then epochs=10 lr=0.0005)."""
+    """Learn this column, or several (a,b or NR-*), and do not pre-train: epochs=10 lr=0.0005."""
+    split_by: Literal["input", "row", "scaffold"] = "input"  # type: ignore[assignment]
+    """A random split keeps together the rows of one molecule (input), or of one Murcko scaffold."""
     task: Literal["auto", "classification", "regression"] = "auto"
     """auto is regression if the labels have fractions or over 20 numeric values."""
     mode: Literal["two-phase", "direct"] = "two-phase"

@@ -11,15 +11,13 @@ from surefoot.recipes.job import Job, Outcome, best_if_any
 from surefoot.recipes.molecule import losses, properties, reading
 from surefoot.recipes.molecule.data import Molecules, collate, report_what_is_cut
 from surefoot.recipes.molecule.model import EncoderDecoder
-from surefoot.recipes.molecule.settings import Settings
+from surefoot.recipes.molecule.settings import DECODER, ENCODER, Settings
 from surefoot.recipes.molecule.tokens import Vocabulary
 from surefoot.recipes.pretrained import strict_json
 from surefoot.recipes.warm import Source, extended, inherit
 
 logger = logging.getLogger("surefoot")
 
-_ENCODER = ("width", "layers", "heads", "max_tokens", "canonical")
-_DECODER = ("mode", "latent")
 _EXAMPLE = """
 CC(=O)Oc1ccccc1C(=O)O aspirin
 Cn1cnc2c1c(=O)n(C)c(=O)n2C caffeine
@@ -33,28 +31,27 @@ def train(job: Job[Settings]) -> Outcome:
         # An encoder that is fine-tuned, or was, has no decoder to agree with.
         theirs = parent["settings"]
         labelled = job.settings.label_column is not None or "task" in parent
-        job = inherit(job, theirs, _ENCODER if labelled else _ENCODER + _DECODER)
+        job = inherit(job, theirs, ENCODER if labelled else ENCODER + DECODER)
     elif source and "encoder.embedding.weight" in source.weights:
-        logger.warning(
-            f"init_from={source.path} has no list of tokens, so its embeddings fit only the "
-            "molecules that it was trained on. Give the run's folder instead. For its best "
-            "weights, give a branch: surefoot branch RUN --step best --out BRANCH."
-        )
+        source.refuse_loss("has no list of tokens, so its embeddings may stand for other atoms")
     settings = job.settings
     path = job.need_data(
-        "a .smi file with a molecule a line, a table with a smiles column, "
+        "a .smi or .sdf file, a table with a smiles column, "
         "or a folder with train, valid and test files",
         example=_EXAMPLE,
     )
-    splits, task = reading.read(path, settings)
+    splits, task = reading.read(path, settings, job.stored.get("task"))
     vocabulary = Vocabulary.of(row["molecule"] for row in splits.train)
     if settings.init_from and (earlier := (parent or job.stored).get("vocabulary")):
         vocabulary = Vocabulary(extended(earlier, vocabulary.tokens))
     report_what_is_cut(splits.rows, vocabulary, settings.max_tokens, where=str(path))
-    report_repeats(splits, "molecule", "molecules")
+    report_repeats(splits, "canonical", "molecules")
     if task is None:
         return _pre_train(job, source, splits, vocabulary)
-    task = tasks.continued(task, (parent or job.stored).get("task"))
+    if job.stored:
+        task = tasks.continued(task, job.stored.get("task"))
+    elif parent:
+        task = tasks.in_order_of(task, parent.get("task"))
     _report_other_classes(task, parent.get("task", {}).get("classes", []))
     return properties.fine_tune(job, source, splits, vocabulary, task)
 

@@ -1,27 +1,34 @@
 """From a user's table or FASTA file to tokens and targets."""
 
 import logging
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
+from surefoot.recipes.labelled import first_rows, label_columns, read_task
 from surefoot.recipes.pretrained import pad
+from surefoot.recipes.protein import mutations, residues
+from surefoot.recipes.protein.mutations import WildType
 from surefoot.recipes.protein.settings import Settings
 from surefoot.recipes.protein.tokens import Vocabulary, split
-from surefoot.recipes.tasks import Task, read_task
+from surefoot.recipes.tasks import PerToken, Task
 
 log = logging.getLogger("surefoot")
 
 _SEQUENCE = ("seq", "sequences", "protein", "peptide", "protein_sequence", "aa_seq", "primary")
 _LABEL = ("target", "class", "y", "fitness", "score", "value", "activity", "labels")
 
-Sample = tuple[np.ndarray, float]
+Sample = tuple[np.ndarray, Any]
 
 
 @dataclass(frozen=True)
@@ -30,13 +37,21 @@ class Collate:
 
     def __call__(self, samples: Sequence[Sample]) -> dict[str, torch.Tensor]:
         tokens, targets = zip(*samples, strict=True)
-        return {**pad(list(tokens), self.padding), "targets": torch.tensor(targets)}
+        batch = pad(list(tokens), self.padding)
+        if isinstance(targets[0], list):
+            return batch | {"targets": pad_sequence([*map(torch.tensor, targets)], True, math.nan)}
+        return batch | {"targets": torch.tensor(targets)}
 
 
 def input_columns(
-    vocabulary: Vocabulary, sequence: str | int | None, structure: str | int | None
+    vocabulary: Vocabulary,
+    sequence: str | int | None,
+    structure: str | int | None,
+    *,
+    mutants: bool = False,
 ) -> list[files.Column]:
-    columns = [files.Column("sequence", _SEQUENCE, override=sequence)]
+    usual = (*mutations.NAMES, "sequence", *_SEQUENCE) if mutants else _SEQUENCE
+    columns = [files.Column("sequence", usual, override=sequence)]
     if vocabulary.structure_aware:
         names = ("3di", "foldseek", "struct", "struc_seq")
         columns.append(files.Column("structure", names, required=False, override=structure))
@@ -48,30 +63,94 @@ def input_columns(
     return columns
 
 
-def check(row: files.Row) -> str | None:
+def wild_type_of(settings: Settings, limit: int) -> WildType | None:
+    return (
+        WildType(settings.wild_type, settings.wild_type_start, limit)
+        if settings.wild_type
+        else None
+    )
+
+
+def check(row: files.Row, wild_type: WildType | None = None) -> str | None:
+    cell = row["sequence"]
+    if wild_type is None and mutations.is_mutant(cell):
+        return f"{cell[:30]} is a mutation, so give the sequence that it changes as wild_type="
     try:
-        residues, structure = split(row["sequence"], row.values.get("structure"))
+        mutant = wild_type.mutated(cell) if wild_type else None
+        letters, structure = mutant or split(cell)
+        if structure is None and row.values.get("structure"):
+            letters, structure = split(letters, row["structure"])
     except ValueError as error:
         return str(error)
-    row.values.update(residues=residues, structure=structure)
+    row.values.update(residues=letters, structure=structure)
     return None
 
 
-def read(path: Path, settings: Settings, vocabulary: Vocabulary) -> tuple[files.Splits, Task]:
-    inputs = input_columns(vocabulary, settings.sequence_column, settings.structure_column)
+def read(
+    path: Path,
+    settings: Settings,
+    vocabulary: Vocabulary,
+    limit: int,
+    stored: dict[str, Any] | None,
+) -> tuple[files.Splits, Task]:
+    """`stored` describes the task of a run that goes on."""
+    wild_type = wild_type_of(settings, limit)
+    inputs = input_columns(
+        vocabulary, settings.sequence_column, settings.structure_column, mutants=bool(wild_type)
+    )
+    check_input = partial(check, wild_type=wild_type)
 
-    def splits(kind: Literal["label", "number"]) -> files.Splits:
-        label = files.Column("label", _LABEL, kind, override=settings.label_column)
+    def splits(labels: Sequence[files.Column], check: files.Check = check_input) -> files.Splits:
         return files.read_splits(
             path,
-            [*inputs, label],
+            [*inputs, *labels],
             seed=settings.seed,
             check=check,
             skip_bad_rows=settings.skip_bad_rows,
             split_column=settings.split_column,
+            together=itemgetter("residues") if settings.split_by == "input" else None,
         )
 
-    return read_task(splits, settings.task)
+    label = files.Column("label", _LABEL, "label", override=settings.label_column)
+    labels = label_columns(path, inputs, label)
+    per_residue = settings.task == "per-residue" or "each" in (stored or {})
+    if settings.task == "auto" and not stored and len(labels) == 1:
+        rows = first_rows(path, [*inputs, *labels])
+        whole = (
+            r for r in rows if isinstance(r.values.get("sequence"), str) and "label" in r.values
+        )
+        per_residue = residues.have_marks([row for row in whole if not check_input(row)])
+    if not per_residue:
+        return read_task(splits, labels, settings.task, stored)
+    if len(labels) > 1:
+        raise SurefootError("task=per-residue learns one column. Name one with label_column=NAME.")
+    log.info("There is a label for each residue.")
+    found = splits([replace(labels[0], kind="raw")], lambda r: check_input(r) or residues.check(r))
+    return found, residues.task_for(found)
+
+
+def samples(
+    rows: Sequence[files.Row], task: Task, vocabulary: Vocabulary, limit: int, where: str
+) -> list[Sample]:
+    if not isinstance(task, PerToken):
+        tokens = encode(rows, vocabulary, limit, where)
+        return [(each, task.target(row["label"])) for each, row in zip(tokens, rows, strict=True)]
+    found = []
+    for row in rows:
+        for number, window in enumerate(windows(row, vocabulary, limit)):
+            labels = row["label"][number * limit : (number + 1) * limit]
+            if any(label is not None for label in labels):
+                found.append((window, task.target([None, *labels, None])))
+    return found
+
+
+def windows(row: files.Row, vocabulary: Vocabulary, limit: int) -> list[np.ndarray]:
+    """The whole sequence, in stretches that the model can read."""
+    letters, structure = row["residues"], row["structure"]
+    return [
+        vocabulary.encode(letters[start:], structure and structure[start:], limit)
+        for start in range(0, len(letters), limit)
+    ]
 
 
 def encode(

@@ -18,8 +18,9 @@ from surefoot.recipes.protein.settings import Settings
 def plain(folder: str, weights: dict[str, Tensor]) -> ProteinModel:
     """The run's model with these weights, and any LoRA merged. It needs no download."""
     settings, extra = trained(folder, Settings)
-    outputs = tasks.restore(extra["task"]).outputs
-    model = ProteinModel(blank_encoder(extra["encoder"]), outputs, pooling=settings.pooling)
+    task = tasks.restore(extra["task"])
+    pooling = None if isinstance(task, tasks.PerToken) else settings.pooling
+    model = ProteinModel(blank_encoder(extra["encoder"]), task.outputs, pooling=pooling)
     load_trained(model.adapt(settings.lora), weights)
     return model.merge()
 
@@ -34,17 +35,19 @@ def publish(folder: str, weights: dict[str, Tensor]) -> tuple[Any, Any]:
     transformers = need("transformers", "protein")
     settings, extra = trained(folder, Settings)
     model, task = plain(folder, weights), tasks.restore(extra["task"])
-    if isinstance(task, tasks.Regression):
-        model.rescale(task.deviation, task.mean)
-    config, classes = model.esm.config, extra["task"].get("classes")
-    if settings.pooling == "first":
-        config.update(labelled(classes))
-        published = transformers.EsmForSequenceClassification(config)
+    tasks.convert_units(model.output_layer, task, None)
+    config = model.esm.config
+    if model.pooling in (None, "first"):
+        config.update(labelled(task))
+        if model.pooling:
+            published = transformers.EsmForSequenceClassification(config)
+        else:
+            published = transformers.EsmForTokenClassification(config)
         # Not strictly: that class also has a contact head, which it never uses.
         published.load_state_dict(model.state_dict(), strict=False)
     else:
         state, width = model.state_dict(), config.hidden_size
-        published = pooled_classifier(config, state, settings.pooling, width, classes)
+        published = pooled_classifier(config, state, settings.pooling, width, task)
 
     with tempfile.TemporaryDirectory() as scratch:
         vocabulary = Path(scratch, "vocab.txt")

@@ -19,22 +19,28 @@ SPARE_POSITIONS = 4
 
 
 class ProteinModel(nn.Module):
-    """Its keys are those of `EsmForSequenceClassification`, in which SaProt saves its models."""
+    """Its keys are those of `EsmForSequenceClassification`, in which SaProt saves its models.
 
-    def __init__(self, esm: Any, outputs: int, *, pooling: str, frozen: bool = False) -> None:
+    With no `pooling` it has an output for each token, and `EsmForTokenClassification`'s keys.
+    """
+
+    def __init__(
+        self, esm: Any, outputs: int, *, pooling: str | None, frozen: bool = False
+    ) -> None:
         super().__init__()
         width = esm.config.hidden_size
         self.esm = esm.requires_grad_(not frozen)
-        self.classifier = nn.Sequential(
-            OrderedDict(
-                dense=nn.Linear(width, width), tanh=nn.Tanh(), out_proj=nn.Linear(width, outputs)
-            )
-        )
+        self.classifier: nn.Module
+        if pooling is None:
+            self.classifier = nn.Linear(width, outputs)
+        else:
+            dense, last = nn.Linear(width, width), nn.Linear(width, outputs)
+            self.classifier = nn.Sequential(OrderedDict(dense=dense, tanh=nn.Tanh(), out_proj=last))
         self.pooling, self.frozen = pooling, frozen
 
     def forward(self, tokens: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         states = self.esm(input_ids=tokens, attention_mask=mask).last_hidden_state
-        return self.classifier(pool(states, mask, self.pooling)).float()
+        return self.classifier(pool(states, mask, self.pooling) if self.pooling else states).float()
 
     def adapt(self, settings: Lora, *, new: bool = False) -> Self:
         """Give the encoder LoRA's updates. The head trains whole."""
@@ -45,12 +51,9 @@ class ProteinModel(nn.Module):
         self.esm = lora.merged(self.esm)
         return self
 
-    def rescale(self, factor: float, shift: float) -> None:
-        """Make each output `factor * output + shift`."""
-        last = self.classifier.get_submodule("out_proj")
-        with torch.no_grad():
-            last.get_parameter("weight").mul_(factor)
-            last.get_parameter("bias").mul_(factor).add_(shift)
+    @property
+    def output_layer(self) -> nn.Module:
+        return getattr(self.classifier, "out_proj", self.classifier)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -1,14 +1,17 @@
 """Predictions of the best checkpoint, for new sequences."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 import surefoot
 from surefoot.recipes import files, tasks
 from surefoot.recipes.job import best_if_any, trained
 from surefoot.recipes.pretrained import infer, known_by
-from surefoot.recipes.protein.data import check, encode, input_columns
+from surefoot.recipes.protein.data import check, encode, input_columns, wild_type_of, windows
 from surefoot.recipes.protein.export import plain
 from surefoot.recipes.protein.model import residue_limit
 from surefoot.recipes.protein.settings import Settings
@@ -32,14 +35,28 @@ class Options(Section):
 def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any]]:
     settings, extra = trained(folder, Settings)
     vocabulary, task = Vocabulary(extra["tokens"]), tasks.restore(extra["task"])
-    columns = input_columns(vocabulary, options.sequence_column, options.structure_column)
+    limit = residue_limit(settings, extra["encoder"])
+    wild_type = wild_type_of(settings, limit)
+    columns = input_columns(
+        vocabulary, options.sequence_column, options.structure_column, mutants=bool(wild_type)
+    )
     columns = [known_by(column, getattr(settings, column.option)) for column in columns] + [
         files.Column("id", ("name", "accession", "entry"), required=False)
     ]
-    rows = files.read_rows(data, columns, check=check, skip_bad_rows=options.skip_bad_rows)
-    tokens = encode(rows, vocabulary, residue_limit(settings, extra["encoder"]), data.name)
+    checked = partial(check, wild_type=wild_type)
+    rows = files.read_rows(data, columns, check=checked, skip_bad_rows=options.skip_bad_rows)
+    per_residue = isinstance(task, tasks.PerToken)
+    if per_residue:
+        parts = [windows(row, vocabulary, limit) for row in rows]
+    else:
+        parts = [[tokens] for tokens in encode(rows, vocabulary, limit, data.name)]
 
     model = plain(folder, surefoot.load_weights(folder, best_if_any(folder) or "last"))
-    for row, output in zip(rows, infer(model, tokens, vocabulary.pad, options.device), strict=True):
+    outputs = infer(model, [each for own in parts for each in own], vocabulary.pad, options.device)
+    for row, own in zip(rows, parts, strict=True):
+        if per_residue:
+            output = torch.cat([next(outputs)[1 : len(window) - 1] for window in own])
+        else:
+            output = next(outputs)
         name = {} if row["id"] is None else {"id": row["id"]}
         yield {**name, "sequence": row["sequence"], **task.prediction(output)}

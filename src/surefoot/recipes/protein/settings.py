@@ -8,11 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator, model_v
 from surefoot.recipes.settings import CommonSettings, Lora, Named, Section
 
 SCRATCH = "scratch"
-METRICS = {
-    "classification": ("accuracy", "loss"),
-    "regression": ("spearman", "pearson", "r2", "rmse", "loss"),
-}
-_METRIC_NAMES = ("accuracy", *METRICS["regression"])
+_METRIC_NAMES = ("accuracy", "auc", "spearman", "pearson", "r2", "rmse", "loss")
 
 
 class Scratch(Section):
@@ -43,10 +39,10 @@ class Settings(CommonSettings):
 
     model: str = "facebook/esm2_t6_8M_UR50D"
     """An ESM-2 or SaProt model, by name or folder; or scratch (then epochs=10 lr=0.001)."""
-    task: Literal["auto", "classification", "regression"] = "auto"
-    """auto is regression if the labels have fractions or over 20 numeric values."""
-    pooling: Literal["max", "mean", "first"] = "max"
-    """How the tokens' vectors become one. SaProt's heads use first. A loaded head keeps its own."""
+    task: Literal["auto", "classification", "regression", "per-residue"] = "auto"
+    """auto: per-residue if labels are as long as their sequences; regression for measurements."""
+    pooling: Literal["max", "mean", "first", "residues"] = "max"
+    """What the head reads, unless it is loaded. residues is the mean without start and end."""
     freeze_backbone: bool = False
     """Train only the head."""
     lora: Lora = Lora()
@@ -61,7 +57,11 @@ class Settings(CommonSettings):
     sequence_column: str | int | None = None
     """The column of sequences, by name or position from 1."""
     label_column: str | int | None = None
-    """The column of labels, or their key in FASTA headers."""
+    """The column of labels, or their key in FASTA headers. Several: a,b or assay_*."""
+    wild_type: str | None = None
+    """The sequence, or its FASTA file, that a column of mutations such as A12C:D30E refers to."""
+    wild_type_start: int = 1
+    """The position that the mutations give to the wild type's first residue."""
     structure_column: str | int | None = None
     """The column of Foldseek letters, for a structure-aware model."""
     scratch: Scratch = Scratch()

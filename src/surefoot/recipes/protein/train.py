@@ -1,6 +1,7 @@
 """Train on labelled sequences, then test the best checkpoint."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import safetensors.torch
@@ -14,7 +15,8 @@ from surefoot.recipes.job import Job, Outcome, best_if_any
 from surefoot.recipes.pretrained import strict_json
 from surefoot.recipes.protein import data, export, heads
 from surefoot.recipes.protein.model import ProteinModel, describe, residue_limit, starting_encoder
-from surefoot.recipes.protein.settings import METRICS, Settings, fields_in
+from surefoot.recipes.protein.mutations import read_wild_type
+from surefoot.recipes.protein.settings import SCRATCH, Settings, fields_in
 from surefoot.recipes.warm import Source, inherit
 from surefoot.toolkit import redacted
 
@@ -29,25 +31,27 @@ def train(job: Job[Settings]) -> Outcome:
     settings = job.settings
     path = job.need_data(_NEEDS, example=_EXAMPLE)
     config, vocabulary = describe(settings)
-    splits, task = data.read(path, settings, vocabulary)
+    if settings.wild_type:  # The run keeps the sequence, so that its file may move and not change.
+        sequence = read_wild_type(settings.wild_type)
+        job = replace(job, settings=settings.model_copy(update={"wild_type": sequence}))
+    limit = residue_limit(settings, config)
+    splits, task = data.read(path, job.settings, vocabulary, limit, job.stored.get("task"))
     source = Source.of(job)
-    if head := _loaded_head(job, source, task):
+    if head := _loaded_head(job, source, task, config):
         job = inherit(job, vars(head), ["pooling"])
-        settings = job.settings
         # An import keeps its units, as its optimizer's state is in them. Otherwise the head is
         # converted to standard scores, which the learning rate is chosen for.
-        if job.imported or isinstance(task, tasks.Classification):
-            task = head.keeping(task)
+        task = head.task if job.imported else tasks.in_order_of(task, head.task.describe())
     else:
         task = tasks.continued(task, job.stored.get("task"))
-    _check_metric_names(settings, task)
+    settings, metrics = job.settings, task.metrics()
+    _check_metric_names(settings, task, [*metrics, "loss"])
     report_repeats(splits, "residues", "sequences")
 
-    samples = {}
-    for split in ("train", "valid", "test"):
-        rows = getattr(splits, split)
-        tokens = data.encode(rows, vocabulary, residue_limit(settings, config), split)
-        samples[split] = [(t, task.target(r["label"])) for t, r in zip(tokens, rows, strict=True)]
+    samples = {
+        split: data.samples(getattr(splits, split), task, vocabulary, limit, split)
+        for split in ("train", "valid", "test")
+    }
     for split in ("valid", "test"):
         samples[split].sort(key=lambda sample: len(sample[0]))  # Less padding, the same metrics.
 
@@ -55,13 +59,13 @@ def train(job: Job[Settings]) -> Outcome:
         model = ProteinModel(
             starting_encoder(settings, config),
             task.outputs,
-            pooling=settings.pooling,
+            pooling=None if isinstance(task, tasks.PerToken) else settings.pooling,
             frozen=settings.freeze_backbone,
         )
         if source:
             source.load_into(model)
-        if source and head and isinstance(task, tasks.Regression):
-            model.rescale(head.deviation / task.deviation, (head.mean - task.mean) / task.deviation)
+        if source and head:
+            tasks.convert_units(model.output_layer, head.task, task)
         return model.adapt(settings.lora, new=not job.stored)
 
     def loss(model: ProteinModel, batch: dict[str, torch.Tensor]) -> surefoot.Loss:
@@ -70,7 +74,7 @@ def train(job: Job[Settings]) -> Outcome:
     options = job.trainer_options(
         data=splits.digest,
         extra={"encoder": config, "tokens": vocabulary.tokens, "task": task.describe()},
-        metrics=task.metrics(),
+        metrics=metrics,
         best=settings.best or task.best,
     )
     trainer = surefoot.Trainer(job.folder(), build, loss, **options)
@@ -88,32 +92,36 @@ def train(job: Job[Settings]) -> Outcome:
         "task": task.name,
         "best_step": step,
         "best_epoch": math.ceil(step / math.ceil(len(samples["train"]) / settings.batch_size)),
-        "train": {
-            name: result.metrics.get(f"train/{name}")
-            for name in METRICS[task.name]
-            if name != "loss"
-        },
+        "train": {name: result.metrics.get(f"train/{name}") for name in metrics},
         "valid": trainer.evaluate(samples["valid"], which=which),
         "test": trainer.evaluate(samples["test"], which=which),
     }
     written: dict[str, str | bytes] = {"results.json": strict_json(results)}
     if settings.best_file:
         written |= _best_file(job, settings.best_file, results)
-    return Outcome(_summary(results, task), written)
+    return Outcome(_summary(results, list(metrics)), written)
 
 
-def _loaded_head(job: Job[Settings], source: Source | None, task: tasks.Task) -> heads.Head | None:
+def _loaded_head(
+    job: Job[Settings], source: Source | None, task: tasks.Task, config: dict[str, Any]
+) -> heads.Head | None:
+    def frozen() -> bool:
+        if job.settings.model == SCRATCH or isinstance(task, tasks.PerToken):
+            return False
+        weights = (source or Source(job.folder())).weights
+        return heads.left_as_pretrained(weights, starting_encoder(job.settings, config))
+
     if job.imported:
-        return heads.Head.of(Source(job.imported))
-    return heads.Head.of(source) if source and heads.fits(source, task) else None
+        return heads.Head.of(Source(job.imported), task, frozen)
+    return heads.Head.of(source, task, frozen) if source and heads.fits(source, task) else None
 
 
-def _check_metric_names(settings: Settings, task: tasks.Task) -> None:
+def _check_metric_names(settings: Settings, task: tasks.Task, names: list[str]) -> None:
     used = fields_in(settings.best_file or "") | {(settings.best or task.best).partition(":")[2]}
-    for name in sorted(used - {"epoch", "step", *METRICS[task.name]}):
+    for name in sorted(used - {"epoch", "step", *names}):
         raise SurefootError(
             f"The task is {task.name}, which has no {name}. "
-            f"In best and best_file, use {' or '.join(METRICS[task.name])}; or set task."
+            f"In best and best_file, use {' or '.join(names)}; or set task."
         )
 
 
@@ -132,8 +140,7 @@ def as_fp32(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {key: w.float() if w.is_floating_point() else w for key, w in weights.items()}
 
 
-def _summary(results: dict[str, Any], task: tasks.Task) -> str:
-    names = [name for name in METRICS[task.name] if name != "loss"]
+def _summary(results: dict[str, Any], names: list[str]) -> str:
     best = f"best checkpoint: epoch {results['best_epoch']}, step {results['best_step']}"
     notes = {"train": "during the last epoch", "valid": best, "test": "best checkpoint"}
     lines = [" " * 5 + "".join(f"{name:>10}" for name in names)]

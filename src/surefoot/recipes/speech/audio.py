@@ -10,6 +10,7 @@ import xxhash
 from surefoot.errors import SurefootError, need
 
 _HASHED_BYTES = 1 << 16
+_OTHER_ENDINGS = ("OPUS", "OGA", "AIF", "AIFC", "SPH", "SND", "WAVE")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,12 @@ class Clip:
         return resample(wave, rate // common, self.rate // common).astype(np.float32)
 
 
+def is_audio(path: Path) -> bool:
+    """Whether a file's name is that of a format which libsndfile reads."""
+    formats = {*need("soundfile", "speech").available_formats(), *_OTHER_ENDINGS} - {"RAW"}
+    return path.suffix[1:].upper() in formats and path.name[0] != "."
+
+
 def probe(path: Path) -> Clip:
     """The whole of a file. Raises ValueError, with the reason, if it is not usable audio."""
     soundfile = need("soundfile", "speech")
@@ -63,7 +70,7 @@ def probe(path: Path) -> Clip:
     except OSError as error:
         raise ValueError(f"{path} cannot be read ({error.strerror})") from error
     except (soundfile.SoundFileError, TypeError) as error:  # TypeError: headerless .raw
-        raise ValueError(f"{path} is damaged, or is not WAV or FLAC audio") from error
+        raise ValueError(f"{path} is damaged, or is not WAV, FLAC, MP3 or Ogg audio") from error
 
 
 def _checksum(path: Path) -> int:

@@ -11,16 +11,15 @@ import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
-from surefoot.recipes.files.folders import FORMATS, suffix
+from surefoot.recipes.files.folders import FORMATS, data_files, entries, suffix
 from surefoot.recipes.files.splits import usable
 from surefoot.recipes.files.values import number
 from surefoot.recipes.pretrained import known_by
 from surefoot.recipes.speech import kaldi, ljspeech
-from surefoot.recipes.speech.audio import Clip, probe
+from surefoot.recipes.speech.audio import Clip, is_audio, probe
 from surefoot.recipes.speech.settings import Settings
 from surefoot.recipes.speech.text import normalise
 
-_AUDIO = (".wav", ".flac")
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://")
 _ROUNDING_SECONDS = 0.1
 _OVERSHOOT_SECONDS = 0.5  # as in Kaldi
@@ -48,8 +47,10 @@ class Corpus:
 def read_corpus(path: Path, settings: Settings) -> Corpus:
     """One list, split by the seed, or a folder with train, valid and test lists."""
     check, seed, skip = _checker(settings), settings.seed, settings.skip_bad_rows
+    path, together = _language_folder(path), _same_audio if settings.split_by == "input" else None
     if listed := _in_own_layout(path, transcripts=True):
-        splits = files.make_splits(usable(listed, check, skip_bad_rows=skip), seed=seed, digest="")
+        given = usable(listed, check, skip_bad_rows=skip)
+        splits = files.make_splits(given, seed=seed, digest="", together=together)
     else:
         columns = _columns(settings.source_column, settings.target_column, transcripts=True)
         splits = files.read_splits(
@@ -59,6 +60,7 @@ def read_corpus(path: Path, settings: Settings) -> Corpus:
             check=check,
             skip_bad_rows=skip,
             split_column=settings.split_column,
+            together=together,
         )
 
     parts = [
@@ -76,25 +78,48 @@ def read_corpus(path: Path, settings: Settings) -> Corpus:
 def read_input(
     path: Path, settings: Settings, *, source_column: str | int | None, skip_bad_rows: bool
 ) -> list[Utterance]:
-    """What `predict` is given: a list, one recording, or a folder of recordings."""
+    """What `predict` is given: any data that training takes, a recording, or a folder of them."""
+    path, check = _language_folder(path), _checker(settings)
+    recordings = [
+        each for each in (sorted(path.iterdir()) if path.is_dir() else [path]) if is_audio(each)
+    ]
     if listed := _in_own_layout(path, transcripts=False):
         rows = [row for part in listed.values() for row in part]
-    elif path.is_dir() or path.suffix.lower() in _AUDIO:
-        found = sorted(path.iterdir()) if path.is_dir() else [path]
-        found = [each for each in found if each.suffix.lower() in _AUDIO and each.name[0] != "."]
-        if not found:
-            raise SurefootError(f"{path} holds no WAV or FLAC file. Give one, or a list of them.")
+    elif recordings:
         rows = [
             files.Row(path, place, {"source": str(each.absolute())}, unit="recording")
-            for place, each in enumerate(found, 1)
+            for place, each in enumerate(recordings, 1)
         ]
+    elif (
+        path.is_dir() and not any(map(Path.is_file, entries(path))) and not files.split_paths(path)
+    ):
+        raise SurefootError(f"{path} holds no recording. Give one, or a list of them.")
     else:
         key, source, *others = _columns(source_column, None, transcripts=False)
         columns = [key, known_by(source, settings.source_column), *others]
-        rows = files.read_rows(path, columns, check=_checker(settings), skip_bad_rows=skip_bad_rows)
-        return [row["utterance"] for row in rows]
-    rows = files.check_rows(rows, _checker(settings), skip_bad_rows=skip_bad_rows)
-    return [row["utterance"] for row in rows]
+        return [
+            row["utterance"]
+            for part in data_files(path).values()
+            for file in part
+            for row in files.read_rows(file, columns, check=check, skip_bad_rows=skip_bad_rows)
+        ]
+    return [row["utterance"] for row in files.check_rows(rows, check, skip_bad_rows=skip_bad_rows)]
+
+
+def _same_audio(row: files.Row) -> tuple[int, int, int]:
+    clip = row["utterance"].clip
+    return clip.checksum, clip.start, clip.stop
+
+
+def _language_folder(path: Path) -> Path:
+    """A Common Voice release unpacks to a folder that holds one for its language."""
+    inside = entries(path) if path.is_dir() else []
+    languages = [each for each in inside if (each / "clips").is_dir() and any(each.glob("*.tsv"))]
+    if not languages or languages != inside or files.split_paths(path):
+        return path
+    if len(languages) > 1:
+        raise SurefootError(f"{path} holds several languages. Give one, such as {languages[0]}.")
+    return languages[0]
 
 
 def _in_own_layout(path: Path, *, transcripts: bool) -> dict[str, list[files.Row]]:
@@ -182,8 +207,9 @@ def _locate(source: str, folder: Path) -> Path:
     if _ARCHIVE.search(source):
         raise ValueError("this is a place in a Kaldi archive; list a WAV or FLAC file")
     # Kaldi's paths are relative to where its scripts run; Windows writes backslashes.
+    # Common Voice lists bare names, and keeps the recordings in clips/.
     for spelling in (source, source.replace("\\", "/")):
-        for base in (folder, Path()):
+        for base in (folder, Path(), folder / "clips"):
             path = base / os.path.expanduser(spelling)
             if os.path.isfile(path):
                 return path

@@ -89,13 +89,15 @@ def train(job: Job[Settings]) -> Outcome:
 def _family(settings: Settings, utterances: list[Utterance], earlier: dict | None) -> Family:
     """`earlier` describes the model that this run starts from, whose outputs keep their letters."""
     alphabet = Alphabet.of(each.text for each in utterances)
-    if not settings.init_from:
+    if not (settings.init_from or settings.model):
         earlier = None
     if earlier:
         blank = earlier.get("config", {}).get("pad_token_id", 0)
         alphabet = Alphabet(extended(earlier["symbols"], alphabet.symbols), blank)
     if settings.model:
-        return FineTuned.fetch(settings.model, alphabet, lowercase=settings.lowercase)
+        return FineTuned.fetch(
+            settings.model, alphabet, lowercase=settings.lowercase, fixed=bool(earlier)
+        )
     # The middle rate: a band that most recordings lack would only tell the others apart.
     rates = sorted(each.clip.rate for each in utterances)
     rate = (

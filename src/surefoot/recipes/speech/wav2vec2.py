@@ -1,7 +1,7 @@
 """A pretrained wav2vec2 from Hugging Face, on the raw waveform."""
 
+import copy
 import json
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from surefoot.errors import SurefootError, need
 from surefoot.recipes.pretrained import Pretrained
 from surefoot.recipes.speech.text import Alphabet
+from surefoot.recipes.warm import extended
 from surefoot.toolkit import without_code
-
-logger = logging.getLogger("surefoot")
 
 
 @dataclass
@@ -27,11 +26,17 @@ class FineTuned:
     normalise: bool
     alphabet: Alphabet
     source: Pretrained | None = None
-    new_head: bool = False
+    kept_rows: int = 0
+    """How many rows of the output layer are the pretrained model's own."""
 
     @classmethod
-    def fetch(cls, name: str, needed: Alphabet, *, lowercase: bool) -> "FineTuned":
-        """Keeps the model's own output layer if that can write every `needed` character."""
+    def fetch(
+        cls, name: str, needed: Alphabet, *, lowercase: bool, fixed: bool = False
+    ) -> "FineTuned":
+        """The model's own outputs, and one more for each `needed` character that they lack.
+
+        A `fixed` alphabet is that of an earlier run, whose weights will be loaded.
+        """
         source = Pretrained(name, setting="model", extra="speech")
         config = source.config()
         if config.model_type != "wav2vec2" or config.add_adapter:
@@ -43,17 +48,19 @@ class FineTuned:
             preprocessor = _read_json(source.name, "preprocessor_config.json")
             own = _own_alphabet(source.name, config, lowercase=lowercase)
 
-        alphabet = own if own and set(needed.symbols) <= set(own.symbols) else needed
-        if own and alphabet is needed:
-            lacking = "".join(sorted(set(needed.symbols) - set(own.symbols)))
-            logger.warning("%s cannot write %r, so its output layer starts anew.", name, lacking)
+        alphabet = needed
+        if own and not fixed:
+            alphabet = Alphabet(extended(own.symbols, needed.symbols), own.blank)
+        kept_rows = (
+            len(own.symbols) if own and alphabet.symbols[: len(own.symbols)] == own.symbols else 0
+        )
         # Each process would drop other layers, and then wait for gradients that never come.
         config.layerdrop = 0.0
         config.vocab_size = len(alphabet.symbols)
         config.pad_token_id = alphabet.blank
         rate = preprocessor.get("sampling_rate", 16000)
         normalise = preprocessor.get("do_normalize", True)
-        return cls(config, rate, normalise, alphabet, source, new_head=alphabet is needed)
+        return cls(config, rate, normalise, alphabet, source, kept_rows)
 
     @classmethod
     def restore(cls, described: dict) -> "FineTuned":
@@ -86,11 +93,16 @@ class FineTuned:
         kind = need("transformers", "speech").Wav2Vec2ForCTC
         if self.source is None:
             return Wav2Vec2(kind(self.config))
+        config = copy.deepcopy(self.config)
+        config.vocab_size = self.kept_rows or config.vocab_size
         network, missing = self.source.model(
-            kind, config=self.config, ignore_mismatched_sizes=self.new_head
+            kind, config=config, ignore_mismatched_sizes=not self.kept_rows
         )
-        if self.new_head:
+        if not self.kept_rows:
             network.lm_head.reset_parameters()
+        elif self.kept_rows < self.config.vocab_size:
+            network.lm_head = _grown(network.lm_head, self.config.vocab_size)
+            network.config.vocab_size = self.config.vocab_size
         if "wav2vec2.masked_spec_embed" in missing:
             # wav2vec2-base-960h lacks it, and loading leaves whatever was in that memory.
             nn.init.uniform_(network.wav2vec2.masked_spec_embed)
@@ -118,6 +130,15 @@ class Wav2Vec2(nn.Module):
             positions = torch.arange(wave.shape[1], device=wave.device)
             real = (positions < lengths.clamp(min=self.min_samples)[:, None]).long()
         return self.network(wave, attention_mask=real).logits, _frames(config, lengths)
+
+
+@torch.no_grad()
+def _grown(head: nn.Linear, outputs: int) -> nn.Linear:
+    """A new output starts as the mean of the old ones, so it never outbids the best of them."""
+    grown = nn.Linear(head.in_features, outputs)
+    for new, old in ((grown.weight, head.weight), (grown.bias, head.bias)):
+        new[: len(old)], new[len(old) :] = old, old.mean(dim=0)
+    return grown
 
 
 def _frames(config: Any, samples: Tensor) -> Tensor:

@@ -1,15 +1,16 @@
 """The user's rows, and which of them each model sees."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
-import xxhash
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
 from surefoot.recipes.files.rows import named
-from surefoot.recipes.files.splits import classes_of, report_repeats
+from surefoot.recipes.files.splits import classes_of, deal, report_repeats
 from surefoot.recipes.weak_to_strong.settings import Settings
 
 _TEXT = ("sentence", "review", "content", "txt", "document", "comment", "tweet", "input", "body")
@@ -38,7 +39,9 @@ class Data:
         return (self.truth(part)[:, None] == np.arange(len(self.classes))).astype(np.float32)
 
 
-def read(path: Path, settings: Settings) -> Data:
+def read(path: Path, settings: Settings, trained: Sequence[str] = ()) -> Data:
+    """`trained` has the classes of a run that goes on."""
+    together = itemgetter("text") if settings.split_by == "input" else None
     label = files.Column("label", _LABEL, kind="label", override=settings.label_column)
     splits = files.read_splits(
         path,
@@ -46,8 +49,9 @@ def read(path: Path, settings: Settings) -> Data:
         seed=settings.seed,
         skip_bad_rows=settings.skip_bad_rows,
         split_column=settings.split_column,
+        together=together,
     )
-    classes = classes_of(splits)
+    classes = classes_of(splits, trained=trained)
     if len(classes) > max(20, len(splits.rows) / 2):
         raise SurefootError(
             f"{named(splits.rows)}: {len(splits.rows):,} rows have {len(classes):,} different "
@@ -64,15 +68,11 @@ def read(path: Path, settings: Settings) -> Data:
         raise SurefootError(
             f"{named(train)}: One training row cannot be shared between two models. Add rows."
         )
-    # Files are often sorted by class. A hash gives the same halves in every version of Python.
-    order = sorted(
-        range(len(train)),
-        key=lambda i: xxhash.xxh3_64_intdigest(f"weak:{settings.seed}:{i}".encode()),
-    )
     size = min(max(round(settings.weak_share * len(train)), 1), len(train) - 1)
+    halves = deal(train, {"weak": size}, f"weak:{settings.seed}", together)
     rows = {
-        "weak": [train[i] for i in sorted(order[:size])],
-        "labelled": [train[i] for i in sorted(order[size:])],
+        "weak": halves["weak"],
+        "labelled": halves["train"],
         "valid": splits.valid,
         "test": splits.test,
     }

@@ -8,27 +8,33 @@ from torch import Tensor, nn
 
 from surefoot.recipes.classifiers import labelled, pooled_classifier
 from surefoot.recipes.job import trained
+from surefoot.recipes.tasks import Classification
 from surefoot.recipes.weak_to_strong.model import Backbone, Classifier, Probe
 from surefoot.recipes.weak_to_strong.predict import restore
 from surefoot.recipes.weak_to_strong.settings import Settings
 
 
 def publish(folder: str, weights: dict[str, Tensor]) -> tuple[Any, Any]:
-    classes = trained(folder, Settings)[1]["classes"]
+    task = Classification(trained(folder, Settings)[1]["classes"])
     backbone, model = restore(folder, weights)
     if isinstance(model.score, Probe):
         model.score = model.score.folded()
     model.float().eval()
+    tokenizer = backbone.tokenizer
+    if tokenizer.pad_token is None:  # GPT-2 has none, and a pipeline cannot batch without one.
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.convert_ids_to_tokens(0)
+    tokenizer.padding_side = "right"  # as in training: on the left, it would shift the positions
     config, width = model.transformer.config, model.state_dict()["score.weight"].shape[1]
-    published = _in_own_class(model, backbone, classes) or pooled_classifier(
-        config, model.state_dict(), model.pooling, width, classes
+    published = _in_own_class(model, backbone, task) or pooled_classifier(
+        config, model.state_dict(), model.pooling, width, task
     )
-    backbone.tokenizer.model_max_length = backbone.limit
-    return published, backbone.tokenizer
+    published.config.pad_token_id = tokenizer.pad_token_id
+    tokenizer.model_max_length = backbone.limit
+    return published, tokenizer
 
 
 @torch.no_grad()
-def _in_own_class(model: Classifier, backbone: Backbone, classes: list[str]) -> Any:
+def _in_own_class(model: Classifier, backbone: Backbone, task: Classification) -> Any:
     """The model in transformers' own classifier, if that can give the same logits.
 
     A causal model's reads the last token too, but has no bias. Where the backbone ends in a
@@ -40,9 +46,9 @@ def _in_own_class(model: Classifier, backbone: Backbone, classes: list[str]) -> 
     if model.pooling != "last" or type(config) not in mapping:
         return None
     # That class takes the last token that is not padding, and a text may end in that very token.
-    if backbone.tokenizer("a").input_ids[-1:] == [getattr(config, "pad_token_id", None)]:
+    if backbone.tokenizer("a").input_ids[-1:] == [backbone.tokenizer.pad_token_id]:
         return None
-    config.update(labelled(classes))
+    config.update(labelled(task))
     theirs = mapping[type(config)](config).float().eval()
     norms = [each for each in theirs.base_model.modules() if isinstance(each, nn.LayerNorm)]
     if not (hasattr(theirs, "score") and norms and norms[-1].bias is not None):

@@ -29,6 +29,7 @@ from surefoot.recipes.weak_to_strong.model import (
 )
 from surefoot.recipes.weak_to_strong.settings import Role, Settings
 from surefoot.recipes.weak_to_strong.stages import WEAK, Stage, plan, refuse_changes, stored_config
+from surefoot.toolkit import JobFolder
 
 log = logging.getLogger("surefoot")
 
@@ -41,7 +42,8 @@ _EXAMPLE = 'text,label\n"warm, funny and wise",positive\na dull two hours,negati
 def train(job: Job[Settings]) -> Outcome:
     job = job if job.stored else _with_loaded_pooling(job)
     settings = job.settings
-    data = read(job.need_data(_NEEDS, example=_EXAMPLE), settings)
+    first = JobFolder(job.folder(WEAK)).extra() if job.stored else {}
+    data = read(job.need_data(_NEEDS, example=_EXAMPLE), settings, first.get("classes", ()))
     if settings.results == "parquet":
         need("pyarrow", "weak-to-strong")
     stages = plan(settings)
@@ -193,6 +195,7 @@ class Learner:
             common.text_column,
             common.label_column,
             common.split_column,
+            common.split_by,
         ]
         model = [self.backbone.source.name, own.load, own.pooling, common.precision]
         return self.cached(f"{self.role}.features", [rows, model, common.max_length], compute)
