@@ -34,11 +34,12 @@ from surefoot.data import PLAN_VERSION, Batch, Cursor, Purpose, Target, reseed
 from surefoot.data.identity import Description
 from surefoot.data.seeds import deterministic_kernels
 from surefoot.engines import Engine
-from surefoot.errors import Stopped, SurefootError
+from surefoot.errors import TIME_LIMIT_STATUS, Stopped, SurefootError
 from surefoot.folder import crashes, jobs
 from surefoot.folder.clock import start_fields
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.records import CheckpointRecord, RunInfo
+from surefoot.group.gpus import refuse_lost_gpu
 from surefoot.redaction import redacted
 from surefoot.run import resume
 from surefoot.run.checks import Checks
@@ -154,6 +155,9 @@ class Session:
     def plan(self, work: Work | None = None) -> Plan:
         """Decide what this start is, or refuse it."""
         state, old = self.checkpoints.state, self._found.info
+        done = self._found.record is None or self._found.record.finished
+        before = "" if done or old is None else str(old.environment.get("device"))
+        self._world.each(lambda: refuse_lost_gpu(before, self.info.environment["device"]))
         wanted = Wanted(
             self.info.with_settings(as_built(state, self.info.id)),
             work and self._of_first(work),
@@ -459,10 +463,12 @@ class Session:
         self.log.event(self.step, "finish")
         if requests.keep:
             self.control.inbox.saved("save", self.step)
-        self.control.inbox.saved("stop", self.step)
+        stops = self.control.inbox.stops_finished_run(self.step)
         self._leave_loop()
         if requests.exit_status > 128:
             raise Stopped(requests.exit_status)
+        if stops:
+            raise Stopped(TIME_LIMIT_STATUS)
 
     def stop(self, status: int) -> None:
         """End this start at its last save, and exit with a status."""
@@ -488,7 +494,7 @@ class Session:
         reseed(self.seed, self.step, 0, Purpose.BETWEEN)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        self.control.inbox.close()
+        self.control.inbox.close(failed=error is not None and not isinstance(error, GeneratorExit))
         self.checkpoints.close()
         with contextlib.ExitStack() as stack:
             stack.push(self._undo)

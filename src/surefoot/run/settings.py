@@ -92,9 +92,15 @@ def environment(state: State, processes: int, deterministic: bool) -> dict[str, 
         "threads": torch.get_num_threads(),
         "processes": processes,
         "optimizer kernel": sorted({k for g in groups for k in IMPLEMENTATION if g.get(k)}),
-        "deterministic": deterministic or torch.are_deterministic_algorithms_enabled(),
+        "deterministic": deterministic or _insists_on_deterministic_kernels(),
         **_kernel_choices(deterministic),
     }
+
+
+def _insists_on_deterministic_kernels() -> bool:
+    """With `warn_only`, torch keeps a backward pass of attention that does not repeat."""
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not warns
 
 
 def _kernel_choices(deterministic: bool) -> dict[str, Any]:
