@@ -22,7 +22,16 @@ LAYERS = [
     ),
     *("trainer", "run", "trackers", "strategies", "engines", "convert", "checkpoint", "state"),
     *("data", "group", "folder", "storage"),
-    *("_torch", "arguments", "lifetime", "supervision", "findings", "errors", "redaction"),
+    *(
+        "_torch",
+        "arguments",
+        "lifetime",
+        "network",
+        "supervision",
+        "findings",
+        "errors",
+        "redaction",
+    ),
 ]
 MODULE_NAME = re.compile(r"\bsurefoot(?:\.\w+)+")
 ROOT = Path(surefoot.__file__).parent

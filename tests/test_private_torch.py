@@ -205,6 +205,15 @@ def test_a_worker_can_announce_itself(monkeypatch):
     assert (info.id, info.num_workers, info.seed, info.dataset) == (1, 2, 3, "data")
 
 
+def test_init_process_group_takes_its_store_from_the_handler_of_its_url(monkeypatch):
+    store = dist.HashStore()
+    assert {"env", "tcp"} <= _torch.rendezvous_handlers().keys()
+    monkeypatch.setitem(_torch.rendezvous_handlers(), "env", lambda *_, **__: iter([(store, 0, 1)]))
+    dist.init_process_group("gloo")
+    dist.destroy_process_group()
+    assert store.num_keys()
+
+
 def test_the_default_group_has_its_store_and_counts_collectives():
     store = dist.HashStore()
     dist.init_process_group("gloo", store=store, rank=0, world_size=1)

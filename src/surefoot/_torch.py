@@ -156,6 +156,11 @@ def default_store() -> Any:
     return dist.distributed_c10d._get_default_store()
 
 
+def rendezvous_handlers() -> dict[str, Callable[..., Any]]:
+    """What `init_process_group` calls for each kind of URL. torch's own cannot be replaced."""
+    return sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
+
+
 def collectives_entered(group: Any) -> int:
     """Counted inside torch, so it covers every engine's collectives and the user's own."""
     with contextlib.suppress(AttributeError, RuntimeError):  # a backend that does not count

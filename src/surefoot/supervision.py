@@ -23,8 +23,41 @@ class Supervisor:
     """Descriptors of two files in memory. They outlive this process, and not the supervisor."""
     local_ranks: int
     send: Callable[[dict[str, Any]], None]
+    ask: Callable[[dict[str, Any]], None] = lambda message: None
+    """Like `send`, but it returns once the supervisor has acted."""
+    used_gpu: bool = False
+    """Whether an earlier start trained on one."""
+    lost_a_worker: bool = False
+    """Set it before raising an error that a restart may cure."""
+    runs: int = 0
+    """How many the script has opened in this start."""
+    code: dict[str, str] = field(default_factory=dict)
+    """The checksum of each of the program's own files, as this process has loaded it."""
+    edited: set[str] = field(default_factory=set)
+    """Those of them that have changed on disk since the job began."""
     pid: int = field(default_factory=os.getpid)
     _known: set[str] = field(default_factory=lambda: set(sys.modules))
+    _preloadable: set[str] | None = None
+    _failed: set[str] = field(default_factory=set)
+
+    def hold(self, location: str, *, is_url: bool) -> None:
+        """Have a run folder stay locked between starts."""
+        for other in self._failed - {location}:  # the script has gone on without them
+            self.release(other)
+        self._failed.clear()
+        self.ask({"hold": [location, dict(os.environ) if is_url else None]})
+
+    def release(self, location: str, *, failed: bool = False) -> None:
+        """After a failure the folder stays locked, as a restart is likely to follow."""
+        if failed:
+            self._failed.add(location)
+        else:
+            self.ask({"release": location})
+
+    def preload_only(self, names: list[str]) -> None:
+        """Have restarts import every other module themselves."""
+        if self._preloadable is None:
+            self._preloadable = set(names)
 
     def reached(self, folder: str, step: int, *, durable: bool) -> None:
         """Say that a restart would go on from this step, and what it would have to import."""
@@ -32,8 +65,9 @@ class Supervisor:
         if len(sys.modules) != len(self._known):
             names = list(sys.modules)
             imported, self._known = [name for name in names if name not in self._known], set(names)
-        files = {name: _file_of(name) for name in imported}
-        self.send({"reached": [folder, step, durable], "imported": files})
+        allowed = self._preloadable
+        files = {name: _file_of(name) for name in imported if allowed is None or name in allowed}
+        self.send({"reached": [folder, step, durable, self.runs], "imported": files})
 
 
 def _file_of(name: str) -> str | None:

@@ -1,6 +1,7 @@
 """Finding the other processes, however they were started."""
 
 import os
+import sys
 
 import psutil
 import pytest
@@ -29,7 +30,9 @@ def test_a_users_own_group_is_used_and_may_be_made_again(tmp_path):
     assert_same_state(tmp_path / "run", tmp_path / "alone")
 
 
-def test_a_users_own_group_on_a_store_that_outlives_restarts_is_warned_of(tmp_path):
+def test_a_group_made_before_surefoot_is_loaded_is_warned_of_under_torchrun(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules[join.__module__], "_guarded", False)
+
     def work(rank):
         dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
         join()
@@ -37,7 +40,7 @@ def test_a_users_own_group_on_a_store_that_outlives_restarts_is_warned_of(tmp_pa
     env = {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_MAX_RESTARTS": 3}
     job = Job(2, tmp_path, work, env=env)
     job.results()
-    assert job.output().count("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1") == 1
+    assert job.output().count("`from surefoot import Run` before") == 1
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -1,14 +1,18 @@
 """Ranks are killed, torchrun restarts them, and the bits are those of an unbroken run."""
 
+import os
 from functools import partial
 
 import pytest
+import torch.distributed as dist
 from support.distributed import free_port, on_ranks
 from support.distributed_kills import job_with_kills
 from support.distributed_scenarios import assert_same_log, assert_same_state, train
 from support.distributed_torchrun import Torchrun
+from support.processes import die
 
 import surefoot
+from surefoot import _torch
 from surefoot.folder.folder import RunFolder
 
 STEPS = 12
@@ -38,6 +42,20 @@ def test_plain_torchrun_restarts_to_the_same_bits(tmp_path, strategy, size):
     options = [f"--nproc-per-node={size}", "--max-restarts=3", f"--master-port={port}"]
     Torchrun(tmp_path / "log", work, *options, hosts=port).ok()
     assert_survived(tmp_path, strategy, size)
+
+
+def test_a_frameworks_own_init_process_group_finds_nothing_of_the_dead_processes(tmp_path):
+    def work():
+        dist.init_process_group("gloo")
+        store = _torch.default_store()
+        assert store.add(f"starts of {dist.get_rank()}", 1) == 1
+        dist.barrier()
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            die()
+
+    port = free_port()
+    options = ["--nproc-per-node=2", "--max-restarts=1", f"--master-port={port}"]
+    Torchrun(tmp_path / "log", work, *options, hosts=port).ok()
 
 
 @pytest.mark.slow

@@ -3,10 +3,14 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import psutil
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from support.folders import contents, litter, save, start
@@ -33,7 +37,7 @@ def kind(request, monkeypatch):
 def other_machines(monkeypatch):
     """Leases whose holders' processes cannot be seen from here."""
     monkeypatch.setattr(disk, "lock", no_locks)
-    monkeypatch.setattr(lease, "_machine", lambda: "")
+    monkeypatch.setattr(lease, "this_machine", lambda: "")
     monkeypatch.setattr(lease, "LEASE_SECONDS", 1.5)
 
 
@@ -236,3 +240,85 @@ def test_a_lease_is_taken_though_the_answer_to_its_write_is_lost(monkeypatch):
     assert mine.is_held()
     mine.release()
     assert not mine.is_held()
+
+
+@pytest.mark.parametrize("machine", ["another-boot pid:[1] 0", None])
+def test_a_moved_pod_waits_for_the_lock_in_its_own_name(tmp_path, monkeypatch, machine):
+    monkeypatch.setattr(lock, "GRACE_SECONDS", 0.01)
+    pid = os.getppid() if machine else os.getpid()
+    with open(tmp_path / ".surefoot-lock", "w") as stale:
+        print(
+            f"process {pid} on {os.uname().nodename}",
+            machine or "",
+            sep="\n",
+            file=stale,
+            flush=True,
+        )
+        disk.lock(stale.fileno())
+        # The file server lets go once the new job has said that it waits.
+        monkeypatch.setattr(lock.log, "warning", lambda *_: stale.close())
+        start(tmp_path).release()
+
+
+def mount(monkeypatch, path, kind, options, device="server:/export"):
+    root = SimpleNamespace(device="/dev/a", mountpoint="/", fstype="ext4", opts="rw")
+    own = SimpleNamespace(device=device, mountpoint=str(path), fstype=kind, opts=options)
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [root, own])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "leased"),
+    [
+        ("nfs4", "rw,local_lock=none", False),
+        ("nfs", "rw,nolock", True),
+        ("nfs4", "rw,local_lock=flock", True),
+        ("lustre", "rw,localflock", True),
+        ("fuse.gcsfuse", "rw", True),
+    ],
+)
+def test_a_mount_whose_locks_are_local_gets_the_lease(tmp_path, monkeypatch, kind, options, leased):
+    mount(monkeypatch, tmp_path / "mount", kind, options)
+    for name, expected in (("mount/run", leased), ("mounted-elsewhere", False)):
+        folder = start(tmp_path / name)
+        assert (tmp_path / name / LEASE).exists() == expected
+        folder.release()
+
+
+def test_a_mounted_bucket_that_cannot_rename_folders_says_to_give_its_url(tmp_path, monkeypatch):
+    rename = disk.rename
+
+    def as_gcsfuse(source, target):
+        if os.path.isdir(source):
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        rename(source, target)
+
+    monkeypatch.setattr(disk, "rename", as_gcsfuse)
+    folder = start(tmp_path / "gcs")
+    with pytest.raises(StorageError, match="give its URL"):
+        save(folder, 1)
+    folder.release()
+    mount(monkeypatch, tmp_path, "fuse", "rw", device="mountpoint-s3")
+    with pytest.raises(StorageError, match="give its URL"):
+        start(tmp_path / "s3")
+
+
+def test_a_mac_flushes_the_drives_cache_where_it_can(tmp_path, monkeypatch):
+    calls, errors = [], [OSError(errno.ENOTSUP, ""), OSError(errno.EIO, "")]
+
+    def full(fd, command):
+        calls.append(command)
+        if len(calls) > 1:
+            raise errors.pop(0)
+
+    monkeypatch.setattr(disk, "fcntl", SimpleNamespace(F_FULLFSYNC=51, fcntl=full))
+    monkeypatch.setattr(os, "fsync", lambda fd: calls.append("fsync"))
+    disk.fsync_dir(str(tmp_path))
+    disk.fsync(0)
+    with pytest.raises(OSError):
+        disk.fsync(0)
+    assert calls == [51, 51, "fsync", 51]
+
+
+def test_windows_is_told_what_to_use():
+    code = "import os, surefoot; del os.register_at_fork; surefoot.status"
+    assert b"WSL" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr

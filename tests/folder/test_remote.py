@@ -385,3 +385,16 @@ def test_a_server_may_drop_a_doubled_slash_from_the_names_that_it_lists(tmp_path
     monkeypatch.setattr(LocalFileSystem, "ls", ls)
     start(url := f"local://{tmp_path}//run", [1]).release()
     assert RunFolder(url).steps() == [1]
+
+
+def test_a_directory_is_deleted_where_rmdir_does_nothing(tmp_path, monkeypatch):
+    """As on ADLS, where an empty step's directory would be taken for a damaged checkpoint."""
+    store = RunFolder(f"local://{tmp_path}").store
+    kind = type(store._fs)
+    monkeypatch.setattr(kind, "rmdir", lambda *_: None)
+    monkeypatch.setattr(
+        kind, "rm_file", lambda _, p: (os.rmdir if os.path.isdir(p) else os.unlink)(p)
+    )
+    store.put("step/file", b"1")
+    store.delete("step")
+    assert "step" not in store.names()

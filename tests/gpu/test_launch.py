@@ -1,9 +1,11 @@
 """Several processes and their GPUs: too few of them, and the memory tier."""
 
 import os
+from pathlib import Path
 
 import pytest
 import torch
+from support import supervised
 from support.distributed import on_ranks
 from support.distributed_scenarios import assert_same_state, train
 from support.gpus import needs
@@ -42,3 +44,23 @@ def test_state_on_a_gpu_comes_back_from_memory(tmp_path, monkeypatch):
 
     assert Child(work).wait() == 0
     assert resumes(tmp_path / "run") == [(3, 0)]
+
+
+def test_a_restart_that_finds_no_gpu_stops_and_saves_nothing(tmp_path):
+    """Also where it would begin another run. Each rank is a new process, as CUDA needs."""
+    body = """
+        if START:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # as when the driver no longer starts
+        if os.environ["SUREFOOT_TEST_GPU"] == "pretend":
+            import pretend_cuda
+        import torch, surefoot
+        model = torch.nn.Linear(2, 2).to("cuda" if torch.cuda.is_available() else "cpu")
+        with surefoot.Run(f"{HERE}/run-{START}", {"model": model}) as run:
+            for _ in run.steps(3):
+                note(device=model.weight.device.type)
+                raise RuntimeError("CUDA error: unspecified launch failure")
+    """
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
+    ended = supervised.run(tmp_path, body, "--cold", env={"PYTHONPATH": path})
+    assert ended.status == 1 and "would go on on the CPU" in ended.err
+    assert supervised.notes(tmp_path, "device") == ["cuda"]

@@ -10,9 +10,11 @@ from support import supervised
 from support.processes import wait_until
 from support.supervised import gone, notes
 
-from surefoot.launch.addresses import LOOPBACK, Endpoint
+from surefoot.launch.addresses import Endpoint
 from surefoot.launch.endings import MOST_IDLE_RESTARTS, Progress
+from surefoot.launch.layout import Layout
 from surefoot.launch.nodes import SeveralNodes
+from surefoot.network import LOOPBACK
 
 TWO = ("--nproc", 2)
 
@@ -82,8 +84,8 @@ def test_the_end_of_a_scripts_fork_is_not_its_own(tmp_path):
 
 def test_a_node_that_is_signalled_twice_leaves_once(monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
-    monkeypatch.setattr(SeveralNodes, "_connect", lambda *_: (dist.HashStore(), False))
-    nodes = SeveralNodes(Endpoint(LOOPBACK, 0), least=1, most=2)
+    monkeypatch.setattr(SeveralNodes, "_connect", lambda *_, **__: (LOOPBACK, dist.HashStore()))
+    nodes = SeveralNodes(Layout(1, 1, 2, Endpoint(LOOPBACK, 0)), "script")
     nodes._round, nodes.size = dist.HashStore(), 2
     nodes.announce_leaving()
     nodes.announce_leaving()

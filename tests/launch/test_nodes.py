@@ -1,6 +1,10 @@
 """Three nodes, each in a network namespace. One is lost, and later replaced."""
 
+import os
+import re
 import signal
+import subprocess
+import sys
 
 import pytest
 from support import supervised
@@ -133,3 +137,72 @@ def test_a_node_with_no_route_is_told_which_variable_to_set(cluster, tmp_path):
     supervised.script(tmp_path, "")
     cluster.network.nodes[1].ip("address flush dev net0")
     assert "set GLOO_SOCKET_IFNAME" in cluster.start(1, 2).end().refused()
+
+
+def test_only_a_node_with_the_secret_and_the_same_command_reaches_the_jobs_stores(
+    cluster, tmp_path, monkeypatch
+):
+    script = supervised.script(tmp_path, "note(size=os.environ['WORLD_SIZE'])")
+    first = cluster.start(0, 2)
+    with monkeypatch.context() as patch:
+        patch.setenv("SUREFOOT_JOB_SECRET", "not the job's")
+        assert "has another secret" in cluster.start(1, 2).end().refused()
+
+    def ports():
+        listed = subprocess.check_output(
+            [*cluster.network.nodes[0].prefix, "ss", "-ltnH"], text=True
+        )
+        return {int(port) for port in re.findall(r"10\.77\.0\.1:(\d+)", listed)} - {29500}
+
+    def store_hangs_up(node):
+        """A store waits for its client to speak, and the gate closes on a stranger at once."""
+        (port,) = ports()
+        code = f"import socket; socket.create_connection(('10.77.0.1', {port}), 1).recv(1)"
+        words = [*cluster.network.nodes[node].prefix, sys.executable, "-c", code]
+        return subprocess.run(words, capture_output=True).returncode == 0
+
+    assert store_hangs_up(1) and not store_hangs_up(0)
+    flags = ("--nnodes", 2, "--rdzv-endpoint", "10.77.0.1:29500", script, "--other")
+    assert (
+        "runs another job"
+        in cluster.network.nodes[2].surefoot("run", *flags, env={}).end().refused()
+    )
+    cluster.start(3, 2).end().ok()
+    assert "Refused a node at 10.77.0.2" in first.end().ok().err
+    assert notes(tmp_path, "size") == ["2", "2"]
+
+
+def test_a_new_node_does_not_train_with_code_that_was_edited_meanwhile(cluster, tmp_path):
+    (tmp_path / "beside.py").write_text("RATE = 1")
+    supervised.script(tmp_path, "import beside\n" + training(BODY % ""))
+    cluster.hold(0, 2)
+    first, second = (cluster.start(node, 2) for node in range(2))
+    cluster.wait_for(step=2, size=2)
+    (tmp_path / "beside.py").write_text("RATE = 20")
+    second.kill()
+    cluster.start(2, 2)
+    ended = first.end()
+    assert ended.status == 1 and "a new node has only the new code" in ended.err
+
+
+def test_under_torchrun_gloo_finds_the_route_though_the_names_resolve_to_loopback(
+    cluster, tmp_path
+):
+    body = """
+        import socket
+        socket.gethostbyname = lambda name: "127.0.1.1"
+        train(steps=1)
+        note(interface=os.environ["GLOO_SOCKET_IFNAME"])
+    """
+    script = supervised.script(tmp_path, training(body))
+    env = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
+    env |= {"WORLD_SIZE": "2", "MASTER_PORT": "29500", "SUREFOOT_TIMEOUT": "60"}
+    ranks = [
+        subprocess.Popen(
+            [*cluster.network.nodes[rank].prefix, sys.executable, script],
+            env=env | {"RANK": str(rank), "MASTER_ADDR": address},
+        )
+        for rank, address in enumerate(["127.0.1.1", "10.77.0.1"])
+    ]
+    assert [each.wait() for each in ranks] == [0, 0]
+    assert notes(tmp_path, "interface") == ["net0", "net0"]

@@ -85,12 +85,35 @@ def cluster():
             wait_until(lambda: not call("squeue", "--noheader"))
 
 
-def test_a_job_saves_on_the_warning_requeues_itself_and_finishes(tmp_path):
+@pytest.fixture(autouse=True)
+def need_slurm():
     if missing := [name for name in ("munged", "slurmctld", "slurmd") if not shutil.which(name)]:
         pytest.skip(f"needs Slurm's {missing[0]}")
     if os.geteuid():
         pytest.skip("slurmd needs root")
     need_namespaces()
+
+
+@pytest.mark.slow
+def test_the_last_task_of_an_array_requeues_itself_alone(tmp_path):
+    """That task has the array's own number."""
+    body = """
+        task, again = os.environ["SLURM_ARRAY_TASK_ID"], os.getenv("SLURM_RESTART_COUNT")
+        note(task=task)
+        sys.exit(138 if task == "2" and not again else 0)  # as after a save on SIGUSR1
+    """
+    script = supervised.script(tmp_path, body)
+    (tmp_path / "job.sh").write_text(f"#!/bin/bash\nsrun surefoot run --cold {script}\n")
+    with cluster() as slurm:
+        job = slurm("sbatch", "--parsable", "--array=0-2", "--requeue", "job.sh", cwd=tmp_path)
+        listing = ("squeue", "--noheader", "--array", "--states=all", "--format=%T")
+        wait_until(lambda: slurm(*listing).split() == ["COMPLETED"] * 3)
+        shown = [slurm("scontrol", "show", "job", f"{job}_{task}") for task in range(3)]
+    assert [re.search(r"Restarts=(\d+)", each)[1] for each in shown] == ["0", "0", "1"]
+    assert sorted(notes(tmp_path, "task")) == ["0", "1", "2", "2"]
+
+
+def test_a_job_saves_on_the_warning_requeues_itself_and_finishes(tmp_path):
     body = """
         def at_step(step):
             note(step=step, size=int(os.environ["WORLD_SIZE"]))

@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import Any
 
+import torch
+
 from surefoot.checkpoint.buffers import Buffers
 from surefoot.checkpoint.frozen import Frozen
 from surefoot.checkpoint.snapshot import Part, Snapshot
@@ -100,12 +102,16 @@ class Saver:
         shared = self._frozen.select(snapshot)
         keys = {part.key for part in shared}
         changing = replace(snapshot, parts=[p for p in snapshot.parts if p.key not in keys])
+        gpu = next((part.data.device for part in snapshot.parts if part.data.is_cuda), None)
         if not block:
             self._buffers.hold(changing if self._frozen.on_disk else snapshot, self._copy_later)
         blocked, self._copy_seconds = time.perf_counter() - began, 0.0
 
         def work() -> None:
             try:
+                if gpu is not None and not block:
+                    # A new thread is on GPU 0, where its first wait would open a context.
+                    torch.cuda.set_device(gpu)
                 if check is not None:
                     check(self._group)
                 size = self._commit(step, changing, shared, run)

@@ -9,8 +9,9 @@ import os
 
 from surefoot.errors import SurefootError
 from surefoot.launch.addresses import Endpoint
+from surefoot.launch.layout import Layout, node_range
 from surefoot.launch.program import Program
-from surefoot.launch.supervisor import Layout, supervise
+from surefoot.launch.supervisor import supervise
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,14 +45,7 @@ def run(args: argparse.Namespace) -> int:
             f"There is no script {target}. Name a Python file, with no `python` before it, or a "
             "module after -m."
         )
-    nodes = None if args.nnodes is None else _node_range(args.nnodes)
+    nodes = None if args.nnodes is None else node_range(args.nnodes)
     endpoint = None if args.rdzv_endpoint is None else Endpoint.parse(args.rdzv_endpoint)
     layout = Layout.of(args.nproc, nodes, endpoint)
     return supervise(Program(target, arguments, args.is_module), layout, cold=args.cold)
-
-
-def _node_range(text: str) -> tuple[int, int]:
-    counts = [int(part) if part.isdecimal() else 0 for part in text.split(":")]
-    if len(counts) > 2 or not 1 <= counts[0] <= counts[-1]:
-        raise SurefootError(f"--nnodes is a count such as 4, or a range such as 2:4, not {text!r}.")
-    return counts[0], counts[-1]

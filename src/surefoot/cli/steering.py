@@ -35,7 +35,8 @@ def saved_by_job(folder: RunFolder, kind: str) -> int:
     answer = messages.ask(folder, kind, {})
     if answer is None:
         raise TrainingError(
-            f"The job ended before it could {kind}. `surefoot status {folder.location}` shows how."
+            f"The job left {folder.location} before it could {kind}. "
+            f"`surefoot status {folder.location}` shows how."
         )
     return answer["step"]
 

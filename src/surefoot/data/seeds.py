@@ -17,6 +17,8 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 _32_BITS = 2**32 - 1
 _64_BITS = 2**64 - 1
 _pack = struct.Struct("<QqqB").pack
+_FLASH_ATTENTION = "FLASH_ATTENTION_DETERMINISTIC"
+"""transformers passes it on to the flash-attn package, which torch's own mode does not reach."""
 _HAS_CUDA = torch.backends.cuda.is_built()
 _HAS_MPS = torch.backends.mps.is_available()
 
@@ -91,9 +93,17 @@ def reseed_in_epoch(seed: int, epoch: int, number: int, index: int, purpose: Pur
     reseed(seed, number, epoch << 32 | index, purpose)
 
 
+def make_libraries_repeat() -> None:
+    """cuBLAS and NCCL read these once, as they start, so call it as early as can be."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "^NVLS")  # sums inside an NVSwitch have no fixed order
+
+
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    make_libraries_repeat()
+    flash = os.environ.get(_FLASH_ATTENTION)
+    os.environ[_FLASH_ATTENTION] = "1"
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     benchmark = torch.backends.cudnn.benchmark
@@ -104,6 +114,8 @@ def deterministic_kernels() -> Iterator[None]:
     finally:
         torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
         torch.backends.cudnn.benchmark = benchmark
+        os.environ.pop(_FLASH_ATTENTION, None)
+        os.environ.update({} if flash is None else {_FLASH_ATTENTION: flash})
 
 
 def generator_state(generator: Any) -> Any:

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import pickle
 import queue
+import re
 import signal
 import sys
 import threading
@@ -25,10 +26,12 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from surefoot import _torch
+from surefoot.data.nested import pinned
 from surefoot.data.seeds import Purpose, derive, reseed
 from surefoot.data.source import set_epoch
 from surefoot.errors import TrainingError
 from surefoot.lifetime import die_with_parent
+from surefoot.supervision import supervisor
 
 T = TypeVar("T")
 
@@ -37,6 +40,12 @@ T = TypeVar("T")
 _STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
 ]
+_SHM_FAILURE = re.compile(r"</torch_[0-9a-f_]+>.*(No space left|Cannot allocate)")
+_SMALL_SHM = (
+    "Workers hand their batches over in /dev/shm, which is likely too small: Docker gives it "
+    "64 MB. Enlarge it (docker run --shm-size=8g, or on Kubernetes an emptyDir with medium: "
+    "Memory), or load with workers=0."
+)
 _INLINE_BYTES = 256 * 1024
 """Sharing a tensor takes a socket handshake, which costs more than copying this many bytes."""
 
@@ -60,6 +69,8 @@ class Crew:
     init_fn: Callable[[int], None] | None = None
     context: Any = None
     timeout_seconds: float | None = None
+    pin_memory: bool = False
+    """Pin the answers as they arrive, in threads, so that no step waits for that copy."""
 
 
 class Workers:
@@ -69,11 +80,15 @@ class Workers:
         self._crew = crew
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
+        self._pinners: list[_Pinner] = []
         # At exit, multiprocessing sends its children SIGTERM and waits. This runs before that.
-        self.close = util.Finalize(self, _end, (self._processes, self._pipes), exitpriority=10)
+        owned = self._processes, self._pipes, self._pinners
+        self.close = util.Finalize(self, _end, owned, exitpriority=10)
         # Made here, the folder for shared tensors is inherited and removed at exit. A killed
         # worker would leave its own behind.
-        util.get_temp_dir()
+        folder = util.get_temp_dir()
+        if above := supervisor():
+            above.send({"litter": folder})  # and so would this process
         context = crew.context or _default_context()
         on_main_thread = threading.current_thread() is threading.main_thread()
         with _stop_signals_held():
@@ -87,6 +102,8 @@ class Workers:
                 theirs.close()
                 self._processes.append(process)
                 self._pipes.append(ours)
+        if crew.pin_memory:
+            self._pinners += map(_Pinner, self._pipes, self._processes)
 
     def submit(self, worker: int, request: Any) -> None:
         # If the worker is dead, `receive` says so when its answer is due.
@@ -95,21 +112,24 @@ class Workers:
 
     def receive(self, worker: int) -> Any:
         pipe, process = self._pipes[worker], self._processes[worker]
-        ready = wait([pipe, process.sentinel], self._crew.timeout_seconds)
-        if not ready:
-            raise TrainingError(
-                f"Data worker {worker} gave no batch in {self._crew.timeout_seconds} seconds. "
-                "Raise the DataLoader's timeout, or load without workers to see where it hangs."
-            )
+        seconds = self._crew.timeout_seconds
         try:
-            if pipe not in ready:
-                raise EOFError
-            answer, error = pickle.loads(pipe.recv_bytes())  # noqa: S301 (from our own child)
+            if self._pinners:
+                answer, error = self._pinners[worker].take(seconds)
+            else:
+                answer, error = _read(pipe, process, seconds)
+        except queue.Empty:
+            raise _lost(
+                f"Data worker {worker} gave no batch in {seconds} seconds. "
+                "Raise the DataLoader's timeout, or load without workers to see where it hangs."
+            ) from None
         except (EOFError, OSError) as broken:
             process.join(1)
             if process.exitcode is None:
                 raise
-            raise TrainingError(
+            if process.exitcode == -signal.SIGBUS:
+                raise _lost(f"Data worker {worker} died of SIGBUS. {_SMALL_SHM}") from broken
+            raise _lost(
                 f"Data worker {worker} died with status {process.exitcode} (-9 usually means "
                 "that memory ran out). Use fewer workers, or none to see the cause."
             ) from broken
@@ -130,6 +150,48 @@ class Workers:
             yield label, self.receive(worker)
 
 
+def _read(pipe: Connection, process: Any, seconds: float | None) -> tuple[Any, Exception | None]:
+    ready = wait([pipe, process.sentinel], seconds)
+    if pipe not in ready:
+        raise EOFError if ready else queue.Empty
+    return pickle.loads(pipe.recv_bytes())  # noqa: S301 (from our own child)
+
+
+class _Pinner(threading.Thread):
+    """Reads one worker's answers and pins them. It ends with that worker."""
+
+    def __init__(self, pipe: Connection, process: Any) -> None:
+        super().__init__(name="surefoot-pinning", daemon=True)
+        self._pipe, self._process = pipe, process
+        self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_available() else None
+        self.start()
+
+    def run(self) -> None:
+        try:
+            if self._gpu is not None:
+                torch.cuda.set_device(self._gpu)  # a new thread is on GPU 0
+            while True:
+                answer, error = _read(self._pipe, self._process, None)
+                self._answers.put((pinned(answer), error))
+        except Exception as failure:
+            self._answers.put(failure)
+
+    def take(self, seconds: float | None) -> tuple[Any, Exception | None]:
+        taken = self._answers.get(timeout=seconds)
+        if isinstance(taken, Exception):
+            self._answers.put(taken)  # nothing follows it
+            raise taken
+        return taken
+
+
+def _lost(message: str) -> TrainingError:
+    """The error for a worker that is gone. Under a supervisor, it leads to a restart."""
+    if above := supervisor():
+        above.lost_a_worker = True
+    return TrainingError(message)
+
+
 def _default_context() -> Any:
     method = multiprocessing.get_start_method(allow_none=True)
     return multiprocessing.get_context(method or ("fork" if sys.platform == "linux" else "spawn"))
@@ -148,9 +210,12 @@ def _stop_signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _end(processes: list[Any], pipes: list[Connection]) -> None:
+def _end(processes: list[Any], pipes: list[Connection], pinners: list[_Pinner]) -> None:
     for process in processes:
         process.kill()
+    for pinner in pinners:
+        if pinner is not threading.current_thread():  # where the garbage collector may run this
+            pinner.join()
     for process, pipe in zip(processes, pipes, strict=True):
         process.join()
         process.close()
@@ -220,6 +285,8 @@ def _send_all(outbox: "queue.SimpleQueue[bytes]", pipe: Connection) -> None:
 
 def _portable(error: Exception, worker: int) -> Exception:
     """The error with its traceback as a note, in a form that the main process can rebuild."""
+    if _SHM_FAILURE.search(str(error)):
+        return TrainingError(f"A batch does not fit in shared memory. {_SMALL_SHM}")
     note = f"In data worker {worker}:\n{''.join(traceback.format_exception(error))}"
     try:
         error = pickle.loads(pickle.dumps(error))  # noqa: S301 (made on this line)

@@ -128,13 +128,17 @@ def require_amendable(location: str, manifest: Manifest, *, rates: bool) -> None
         raise SurefootError(f"The optimizer of {location} has no learning rate to change.")
 
 
+def place(wanted: Iterable[Amendment], reached: int) -> list[Amendment]:
+    return [replace(each, step=reached + 1) if each.step == NEXT else each for each in wanted]
+
+
 def amend(folder: RunFolder, wanted: Iterable[Amendment], reached: int) -> list[Amendment]:
     """Store all of them or none, and return them with their steps. The caller holds the folder.
 
     `reached` is the last step that the run has taken, even if a kill has since undone it.
     """
     stored = Amendments.read(folder)
-    placed = [replace(each, step=reached + 1) if each.step == NEXT else each for each in wanted]
+    placed = place(wanted, reached)
     # A job's script may ask for the same again at every start.
     new = [each for each in placed if each.step > reached or each not in stored.all]
     if past := next((each for each in new if each.step <= reached), None):
@@ -151,4 +155,5 @@ def amend(folder: RunFolder, wanted: Iterable[Amendment], reached: int) -> list[
         Amendments(tuple(kept)).adding(new).write(folder)
     for each in new:
         folder.events.append(each.step, "amend", **{each.name: each.value})
+    folder.events.sync()  # no step that is redone would write them again
     return placed

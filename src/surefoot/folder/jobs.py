@@ -66,8 +66,10 @@ def _repeated() -> list[str]:
 
 
 def _key(folder: RunFolder) -> tuple[str, ...]:
-    place = os.path.realpath(folder.local_path) if folder.local_path else folder.store.root
-    return (place, *(os.environ.get(name, "") for name in (_RESTARTS, "SLURM_RESTART_COUNT")))
+    return (
+        _held_as(folder),
+        *(os.environ.get(name, "") for name in (_RESTARTS, "SLURM_RESTART_COUNT")),
+    )
 
 
 def _marks(names: Iterable[str], turn: int) -> list[str]:
@@ -110,11 +112,23 @@ def claim(folder: RunFolder, *, fresh: bool) -> list[str]:
                 _mark(folder, _marks(_jobs(), _turns[key]))
             folder.start_over(bring_back=place)
         _turns[key] = turn
+        if above := supervisor():
+            above.hold(_held_as(folder), is_url=folder.local_path is None)
     except BaseException:
         folder.release()
         raise
     # Only `_mark` gives turn 0: a run that another command moves aside must not come back.
     return _marks(_jobs(), turn or -1)
+
+
+def leave(folder: RunFolder, *, failed: bool) -> None:
+    """Call as a start ends. Its supervisor then lets go of the folder, unless it is to restart."""
+    if above := supervisor():
+        above.release(_held_as(folder), failed=failed)
+
+
+def _held_as(folder: RunFolder) -> str:
+    return os.path.realpath(folder.local_path) if folder.local_path else folder.location
 
 
 def _mark(folder: RunFolder, marks: list[str]) -> None:

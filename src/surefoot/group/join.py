@@ -10,10 +10,16 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from surefoot.errors import SurefootError, counted
+from surefoot import _torch
+from surefoot.errors import SurefootError, TrainingError, counted
 from surefoot.folder import jobs
 from surefoot.group.group import Group, ProcessGroup
-from surefoot.group.store import open_store, shares_agent_store
+from surefoot.group.store import (
+    choose_gloo_interface,
+    guard_init_process_group,
+    open_store,
+    shares_agent_store,
+)
 from surefoot.group.watch import backend_timeout
 from surefoot.supervision import supervisor
 
@@ -21,6 +27,10 @@ log = logging.getLogger("surefoot")
 
 # Each group costs connections and threads, and a script may build many Trainers.
 _joined: tuple[object, ProcessGroup] | None = None
+
+# Now, as transformers makes its process group before its Trainer is built.
+_guarded = not (dist.is_available() and dist.is_initialized())
+guard_init_process_group()
 
 
 def has_process_group() -> bool:
@@ -34,6 +44,7 @@ def launched_size() -> int:
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return int(os.environ["WORLD_SIZE"])
     refuse_bare_slurm_tasks()
+    _refuse_bare_pods()
     return 1
 
 
@@ -53,6 +64,7 @@ def join() -> Group:
         _joined = dist.group.WORLD, ProcessGroup()
         _joined[1].start_watch()
         jobs.note_agents(_joined[1].gather(jobs.torchrun_agent()))
+        _refuse_mixed_code(_joined[1])
         atexit.register(_leave, _joined[1], os.getpid(), destroy=ours)
     return _joined[1]
 
@@ -66,9 +78,11 @@ def _start(timeout: timedelta) -> None:
     _choose_gpu()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     has_nccl = torch.cuda.is_available() and dist.is_nccl_available()
+    store = open_store(rank, size, timeout)
+    choose_gloo_interface(store, rank, size)
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if has_nccl else "gloo",
-        store=open_store(rank, size, timeout),
+        store=store,
         rank=rank,
         world_size=size,
         timeout=timeout,
@@ -78,12 +92,35 @@ def _start(timeout: timedelta) -> None:
 def _adopt() -> None:
     if not (torch.cuda.is_initialized() and torch.cuda.current_device()):
         _choose_gpu()
-    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0"))
+    choose_gloo_interface(_torch.default_store(), dist.get_rank(), dist.get_world_size())
+    restarts = not _guarded and int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0"))
     if restarts and shares_agent_store() and supervisor() is None and dist.get_rank() == 0:
         log.warning(
             "After a restart, this script's init_process_group may read the dead processes' "
-            "addresses and fail. Start torchrun with --rdzv-backend c10d and "
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1."
+            "addresses and fail. Put `from surefoot import Run` before that call."
+        )
+
+
+def _refuse_mixed_code(group: Group) -> None:
+    """The nodes that were there run an edited file as it was, and a new node cannot."""
+    if (above := supervisor()) is None or above.nodes == 1:
+        return
+    edited = sorted(set().union(*group.gather(above.edited)))
+    for path in edited:
+        if len(set(group.gather(above.code.get(path))) - {None}) > 1:
+            raise TrainingError(
+                f"{path} has changed since this job began, and a new node has only the new code. "
+                "Put the file back as it was, and run the same command again."
+            )
+
+
+def _refuse_bare_pods() -> None:
+    env = os.environ
+    if env.get("PET_NNODES", "1") not in ("1", "1:1") and env.get("WORLD_SIZE") != "1":
+        raise SurefootError(
+            f"PET_NNODES says that this job has {env['PET_NNODES']} nodes, but no launcher has "
+            "started it, so each would train alone. Start it as `surefoot run SCRIPT`, or give "
+            "`surefoot train` --nproc. If each node is a run of its own, set WORLD_SIZE=1."
         )
 
 

@@ -2,15 +2,18 @@
 
 import os
 import socket
-import sys
 import time
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch.distributed as dist
 
+from surefoot import _torch
 from surefoot.errors import TrainingError
-
-_LOOPBACK = "127.0.0.1"
+from surefoot.network import GLOO_INTERFACE, LOOPBACK, address_towards, interface_of, is_loopback
+from surefoot.supervision import supervisor
 
 
 def shares_agent_store() -> bool:
@@ -23,14 +26,58 @@ def open_store(rank: int, size: int, timeout: timedelta) -> dist.Store:
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     hosts = rank == 0 and not shares_agent_store()
     listener = None
-    if host in (_LOOPBACK, "localhost") and os.environ.get("LOCAL_WORLD_SIZE") == str(size):
-        host = host if shares_agent_store() else _LOOPBACK
+    if host in (LOOPBACK, "localhost") and os.environ.get("LOCAL_WORLD_SIZE") == str(size):
+        host = host if shares_agent_store() else LOOPBACK
         # Left to themselves, gloo and the store listen on every interface.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        os.environ.setdefault(GLOO_INTERFACE, interface_of(LOOPBACK) or "lo")
         listener = socket.create_server((host, port)).detach() if hosts else None
     store = dist.TCPStore(
         host, port, size, hosts, timeout, wait_for_workers=False, master_listen_fd=listener
     )
+    return _of_this_attempt(store, rank, size, timeout)
+
+
+def choose_gloo_interface(store: dist.Store, rank: int, size: int) -> None:
+    """Have gloo use the route between the nodes, where its own choice would be loopback.
+
+    It listens where the host's name resolves to, which on Debian and Ubuntu is 127.0.1.1.
+    """
+    ours = address_towards(os.environ.get("MASTER_ADDR", LOOPBACK)) or LOOPBACK
+    store.set(f"surefoot/address/{rank}", ours)
+    if GLOO_INTERFACE in os.environ or _name_is_reachable():
+        return
+    if is_loopback(ours):  # the first node, which finds the way from the others' addresses
+        theirs = (store.get(f"surefoot/address/{other}").decode() for other in range(size))
+        outer = next((address for address in theirs if not is_loopback(address)), None)
+        ours = (outer and address_towards(outer)) or LOOPBACK
+    if not is_loopback(ours) and (name := interface_of(ours)):
+        os.environ[GLOO_INTERFACE] = name
+
+
+def _name_is_reachable() -> bool:
+    try:
+        address = socket.gethostbyname(socket.gethostname())
+    except OSError:
+        return False
+    return not is_loopback(address) and interface_of(address) is not None
+
+
+def guard_init_process_group() -> None:
+    """Keep a framework's own call from reading the addresses of torchrun's dead processes."""
+    if dist.is_available():
+        handlers = _torch.rendezvous_handlers()
+        for scheme in ("env", "tcp"):
+            handlers[scheme] = partial(_meet_anew, handlers[scheme])
+
+
+def _meet_anew(handler: Callable[..., Any], url: str, **options: Any) -> Iterator[Any]:
+    for store, rank, size in handler(url, **options):
+        if shares_agent_store() and supervisor() is None:  # which has a new store at each start
+            store = _of_this_attempt(store, rank, size, store.timeout)
+        yield store, rank, size
+
+
+def _of_this_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> dist.Store:
     meeting = dist.PrefixStore("surefoot/meeting", store)
     token = _welcome(meeting, size, timeout) if rank == 0 else _arrive(meeting, rank)
     return dist.PrefixStore(token, store)

@@ -1,23 +1,22 @@
 """Which address of this machine the other nodes can reach."""
 
 import errno
-import ipaddress
 import os
 import socket
 from dataclasses import dataclass
 
-import psutil
-
 from surefoot.errors import SurefootError
-
-LOOPBACK = "127.0.0.1"
-_VARIABLE = "GLOO_SOCKET_IFNAME"
+from surefoot.network import GLOO_INTERFACE, address_towards, interface_of, interfaces, is_loopback
 
 
 @dataclass(frozen=True)
 class Endpoint:
     host: str
     port: int
+    spare_ports: int = 0
+    """How many of the next ports may serve, if another job has this one."""
+    owner: str = ""
+    """A scheduler's name for the job that meets here."""
 
     @classmethod
     def parse(cls, text: str) -> "Endpoint":
@@ -32,28 +31,34 @@ class Endpoint:
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
-    def resolve(self) -> str:
-        """The address at which every node finds the first."""
+    @property
+    def ports(self) -> range:
+        return range(self.port, self.port + 1 + self.spare_ports)
+
+    def resolve(self) -> str | None:
+        """The address at which every node finds the first. None while its name is not known."""
         try:
             address = socket.gethostbyname(self.host)
-        except (OSError, UnicodeError) as error:
+        except OSError:
+            return None
+        except UnicodeError as error:
             raise SurefootError(
-                f"The host of --rdzv-endpoint {self} has no IPv4 address ({error}). "
+                f"--rdzv-endpoint {self} does not name a host ({error}). "
                 "Give the first node's name or address."
             ) from None
-        if self.host in (address, "localhost") or not ipaddress.ip_address(address).is_loopback:
+        if self.host in (address, "localhost") or not is_loopback(address):
             return address
         # Debian resolves a machine's own name to 127.0.1.1, where no other machine finds it.
-        interfaces = _interfaces()
-        outer = [name for name, each in interfaces.items() if not each[0].startswith("127.")]
-        chosen = os.environ.get(_VARIABLE, "").split(",")[0] or (len(outer) == 1 and outer[0])
-        if chosen not in interfaces:
+        known = interfaces()
+        outer = [name for name, each in known.items() if not is_loopback(each[0])]
+        chosen = os.environ.get(GLOO_INTERFACE, "").split(",")[0] or (len(outer) == 1 and outer[0])
+        if chosen not in known:
             raise SurefootError(
                 f"{self.host} resolves to {address} here, which other nodes cannot reach. Set "
-                f"{_VARIABLE} to the interface that they can ({', '.join(outer) or 'none is up'}), "
-                "or give --rdzv-endpoint its address."
+                f"{GLOO_INTERFACE} to the interface that they can "
+                f"({', '.join(outer) or 'none is up'}), or give --rdzv-endpoint its address."
             )
-        return interfaces[chosen][0]
+        return known[chosen][0]
 
 
 def listen_if_ours(address: str, port: int) -> socket.socket | None:
@@ -73,24 +78,11 @@ def interface_towards(address: str) -> dict[str, str]:
 
     Left alone, gloo listens wherever the host's name resolves to.
     """
-    if _VARIABLE in os.environ:
+    if GLOO_INTERFACE in os.environ:
         return {}
-    ours = None
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        if probe.connect_ex((address, 1)) == 0:  # which sends nothing
-            ours = probe.getsockname()[0]
-    for name, addresses in _interfaces().items():
-        if ours in addresses:
-            return {_VARIABLE: name}
+    if name := interface_of(address_towards(address)):
+        return {GLOO_INTERFACE: name}
     raise SurefootError(
-        f"No interface of this node leads to {address}. Check --rdzv-endpoint, or set {_VARIABLE} "
-        f"to one of: {', '.join(_interfaces())}."
+        f"No interface of this node leads to {address}. Check --rdzv-endpoint, or set "
+        f"{GLOO_INTERFACE} to one of: {', '.join(interfaces())}."
     )
-
-
-def _interfaces() -> dict[str, list[str]]:
-    found = {
-        name: [each.address for each in addresses if each.family == socket.AF_INET]
-        for name, addresses in psutil.net_if_addrs().items()
-    }
-    return {name: addresses for name, addresses in found.items() if addresses}

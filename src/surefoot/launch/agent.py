@@ -23,6 +23,7 @@ from torch.distributed.elastic.agent.server import (
     WorkerState,
 )
 
+from surefoot.errors import TIME_LIMIT_STATUS
 from surefoot.group.watch import timeout_seconds
 from surefoot.launch.endings import (
     FAILURE_GRACE_SECONDS,
@@ -32,8 +33,11 @@ from surefoot.launch.endings import (
     Progress,
     judge,
 )
+from surefoot.launch.holds import Holds
+from surefoot.launch.layout import Layout
 from surefoot.launch.nodes import OneNode
-from surefoot.launch.rank import Rank
+from surefoot.launch.output import say
+from surefoot.launch.rank import Rank, reap_orphans
 
 _TICK_SECONDS = 0.1
 
@@ -42,12 +46,8 @@ class Ended(BaseException):
     """Carries the exit status out of the agent's loop."""
 
 
-def say(message: str) -> None:
-    print(f"surefoot: {message}", file=sys.stderr, flush=True)
-
-
 class Agent(SimpleElasticAgent):
-    def __init__(self, ranks: Sequence[Rank], nodes: OneNode, first_local_rank: int) -> None:
+    def __init__(self, ranks: Sequence[Rank], nodes: OneNode, layout: Layout, holds: Holds) -> None:
         spec = WorkerSpec(
             "default",
             len(ranks),
@@ -59,7 +59,10 @@ class Agent(SimpleElasticAgent):
         super().__init__(spec)
         self.received = 0
         """The first signal that asked this supervisor to stop."""
-        self._ranks, self._nodes, self._first_local_rank = ranks, nodes, first_local_rank
+        self._ranks, self._nodes, self._holds = ranks, nodes, holds
+        self._first_local_rank = layout.local_task * len(ranks)
+        self._local_ranks = layout.local_tasks * len(ranks)
+        self._stopping = False
         self._progress = Progress()
         self._unsent: list[int] = []
         self._said: set[str] = set()
@@ -103,7 +106,8 @@ class Agent(SimpleElasticAgent):
             "nodes": self._nodes.size,
             "earlier_seconds": now - self._began,
             "saved_at": self._progress.saved_at,
-            "local_ranks": len(self._ranks),
+            "local_ranks": self._local_ranks,
+            "used_gpu": any(rank.used_gpu for rank in self._ranks),
         }
         ids = {}
         for rank, worker in zip(self._ranks, worker_group.workers, strict=True):
@@ -120,7 +124,7 @@ class Agent(SimpleElasticAgent):
             "RANK": worker.global_rank,
             "WORLD_SIZE": worker.world_size,
             "LOCAL_RANK": self._first_local_rank + worker.local_rank,
-            "LOCAL_WORLD_SIZE": len(self._ranks),
+            "LOCAL_WORLD_SIZE": self._local_ranks,
             "GROUP_RANK": group.group_rank,
             "GROUP_WORLD_SIZE": group.group_world_size,
             "ROLE_NAME": group.spec.role,
@@ -137,7 +141,8 @@ class Agent(SimpleElasticAgent):
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         while (ending := self._watch()) is None:
-            wait([rank.fileno() for rank in self._ranks if rank.exit is None], _TICK_SECONDS)
+            live = [rank for rank in self._ranks if rank.exit is None]
+            wait([end.fileno() for rank in live for end in (rank, rank.direct)], _TICK_SECONDS)
         self._stop_workers(worker_group)
         if ending.traceback and ending.place not in self._said and ending.node == self._nodes.rank:
             print(ending.traceback, end="", file=sys.stderr, flush=True)
@@ -146,6 +151,8 @@ class Agent(SimpleElasticAgent):
             ending = Ending(None, "a node leaves")
         if ending.status is None and self.received:
             ending = Ending(128 + self.received)
+        if ending.status is None and self._stopping:
+            ending = Ending(TIME_LIMIT_STATUS)
         if ending.status is not None:
             if ending.failure:
                 say(f"{ending.cause}. Giving up, as {MOST_IDLE_RESTARTS} restarts got no further.")
@@ -165,6 +172,8 @@ class Agent(SimpleElasticAgent):
         now = time.monotonic()
         if not self._proposed and (mine := self._judge(now)):
             self._proposed = True
+            if self._stopping and mine.status is None:
+                mine = Ending(TIME_LIMIT_STATUS)
             hopeless = mine.failure and self._progress.hopeless
             self._nodes.propose(replace(mine, status=1) if hopeless else mine)
         ending = self._nodes.decided()
@@ -176,10 +185,18 @@ class Agent(SimpleElasticAgent):
         return ending if now > self._decided_at + grace else None
 
     def _poll(self) -> None:
+        reap_orphans(self._ranks)
         for rank in self._ranks:
             rank.poll()
-            for folder, step, durable in rank.take_reached():
-                self._progress.note(folder, step, durable, time.monotonic())
+            for folder, step, durable, run in rank.take_reached():
+                self._progress.note(folder, step, durable, time.monotonic(), run)
+            for request in rank.direct.receive():
+                if "hold" in request:
+                    self._holds.take(*request["hold"])
+                if "release" in request:
+                    self._holds.release(request["release"])
+                self._stopping |= "stopping" in request
+                rank.direct.answer(request)
 
     def _judge(self, now: float) -> Ending | None:
         for rank, worker in zip(self._ranks, self.get_worker_group().workers, strict=True):

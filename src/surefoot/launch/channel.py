@@ -2,9 +2,14 @@
 
 import contextlib
 import json
+import os
 import socket
 import threading
+import time
+from multiprocessing.connection import wait
 from typing import Any
+
+_ANSWER_SECONDS = 30.0
 
 
 class Channel:
@@ -25,6 +30,21 @@ class Channel:
     def send(self, message: dict[str, Any]) -> None:
         with self._sending, contextlib.suppress(OSError):  # `receive` finds that the other is gone
             self._end.sendall(json.dumps(message).encode() + b"\n")
+
+    def ask(self, message: dict[str, Any]) -> None:
+        """Send a message, and wait until the other end has acted on it."""
+        number, deadline = os.urandom(8).hex(), time.monotonic() + _ANSWER_SECONDS
+        self.send({**message, "number": number})
+        while self.open and wait([self.fileno()], deadline - time.monotonic()):
+            if {"number": number} in self.receive():
+                return
+
+    def answer(self, message: dict[str, Any]) -> None:
+        self.send({"number": message["number"]})
+
+    def drop_unfinished(self) -> None:
+        """Call once the sender has died, if another is to use its end."""
+        self._unread = b""
 
     def receive(self) -> list[dict[str, Any]]:
         """The messages that have arrived whole. It never waits."""

@@ -85,18 +85,22 @@ class Progress:
         self.saved_at: dict[str, float] = {}
         self._before: dict[str, int] = {}
         self._reached: dict[str, int] = {}
+        self._furthest_before = self._furthest = (0, 0)
         self._idle_restarts = 0
 
-    def note(self, folder: str, step: int, durable: bool, now: float) -> None:
+    def note(self, folder: str, step: int, durable: bool, now: float, run: int = 0) -> None:
+        """`run` counts the runs that the script has opened in this start."""
+        if step:
+            self._furthest = max(self._furthest, (run, step))
         self._reached[folder] = max(step, self._reached.get(folder, 0))
         if durable or folder not in self.saved_at:
             self.saved_at[folder] = now
 
     @property
     def _advanced(self) -> bool:
-        # A new folder must pass all the others, as a script may make one at every start.
-        furthest = max(self._before.values(), default=0)
-        return any(step > self._before.get(name, furthest) for name, step in self._reached.items())
+        # A new folder counts by its place in the script, which may make one at every start.
+        known = any(self._reached[name] > step for name, step in self._before.items())
+        return known or self._furthest > self._furthest_before
 
     @property
     def hopeless(self) -> bool:
@@ -105,4 +109,4 @@ class Progress:
 
     def restart(self, *, failure: bool) -> None:
         self._idle_restarts = (0 if self._advanced else self._idle_restarts) + failure
-        self._before = dict(self._reached)
+        self._before, self._furthest_before = dict(self._reached), self._furthest

@@ -24,8 +24,21 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import (
 
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.group.watch import timeout_seconds
-from surefoot.launch.addresses import LOOPBACK, Endpoint, interface_towards, listen_if_ours
+from surefoot.launch.addresses import Endpoint, interface_towards, listen_if_ours
 from surefoot.launch.endings import Ending
+from surefoot.launch.gate import (
+    OTHER_JOB,
+    OTHER_SECRET,
+    VARIABLE,
+    Gate,
+    Pass,
+    Stranger,
+    knock,
+    secret_path,
+)
+from surefoot.launch.layout import Layout
+from surefoot.launch.output import say
+from surefoot.network import LOOPBACK
 
 _SILENCE_SECONDS = 15.0
 """A node that is silent for this long is lost."""
@@ -53,9 +66,7 @@ class OneNode(RendezvousHandler):
 
     def _new_ranks_store(self) -> int:
         """Returns its port. The old one holds the addresses of dead processes."""
-        listener = socket.create_server((self._address, 0), backlog=1024)
-        port = listener.getsockname()[1]
-        self._ranks_store = _host_store(listener, _JOIN_SECONDS)
+        self._ranks_store, port = _host_store(_JOIN_SECONDS)
         return port
 
     def propose(self, ending: Ending) -> None:
@@ -94,13 +105,21 @@ class OneNode(RendezvousHandler):
 class SeveralNodes(OneNode):
     """torchelastic's rendezvous, in a store that the endpoint's supervisor hosts."""
 
-    def __init__(self, endpoint: Endpoint, least: int, most: int) -> None:
-        super().__init__(endpoint.resolve())
+    def __init__(self, layout: Layout, program: str) -> None:
+        """`program` tells this job from the same user's others."""
+        assert layout.endpoint is not None
+        endpoint, least, most = layout.endpoint, layout.least_nodes, layout.most_nodes
         # Or it would open a store on every interface, and tell only the first nodes where.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         self._least = least
         self._silence = min(_SILENCE_SECONDS, timeout_seconds())
-        self._store, self._hosts = self._connect(endpoint)
+        self._gate: Gate | None = None
+        self._ranks_port = 0
+        self._passed_over: set[int] = set()
+        ours = Pass.of(f"{endpoint.owner} {program}")
+        address, self._store = self._connect(endpoint, ours, may_host=layout.local_task == 0)
+        super().__init__(address)
+        self._hosts = self._gate is not None
         self._round: Any = None
         self._leaving = False
         self.job = self._store.compare_set("job", "", self.job).decode()
@@ -111,8 +130,9 @@ class SeveralNodes(OneNode):
                 "same, or give another job another port."
             )
         # Nodes are ranked by this name. The host, without which the job ends anyway, comes first
-        # and holds the folder. The rest keep their order, and newcomers go last.
-        name = f"{0 if self._hosts else self._store.add('arrivals', 1):09d}"
+        # and holds the folder. The rest keep a scheduler's order, or else that of their arrival.
+        order = (0, 0) if self._hosts else (layout.order, self._store.add("arrivals", 1))
+        name = "{:09d}-{:09d}".format(*order)
         self._rendezvous = DynamicRendezvousHandler.from_backend(
             self.job,
             self._store,
@@ -127,28 +147,65 @@ class SeveralNodes(OneNode):
             keep_alive_interval=max(1, round(self._silence / 3)),
         )
 
-    def _connect(self, endpoint: Endpoint) -> tuple[dist.Store, bool]:
-        if listener := listen_if_ours(self._address, endpoint.port):
-            return _host_store(listener, 2 * self._silence), True
-        deadline = time.monotonic() + timeout_seconds()
-        while True:  # torch's own retries print a stack each
+    def _connect(self, endpoint: Endpoint, ours: Pass, *, may_host: bool) -> tuple[str, dist.Store]:
+        """Join the job's store, or host it. Also returns the first node's address."""
+        deadline, told = time.monotonic() + timeout_seconds(), False
+        while True:
+            # Asked each time, as a pod's name appears late, and may then move.
+            if (address := endpoint.resolve()) is None:
+                why = "its name has no IPv4 address"
+                if not told:
+                    say(f"Waiting for the name {endpoint.host} to get an address.")
+                told = True
+            else:
+                interface_towards(address)  # which refuses a node that has no route
+                why = "nothing listens there"
+                if store := self._try(endpoint, address, ours, may_host=may_host):
+                    return address, store
+            if time.monotonic() > deadline:
+                raise TrainingError(
+                    f"No supervisor answers at {endpoint}: {why}. Start the same command on "
+                    "that node, and let this one reach the port."
+                )
+            time.sleep(0.2)
+
+    def _try(
+        self, endpoint: Endpoint, address: str, ours: Pass, *, may_host: bool
+    ) -> dist.Store | None:
+        for port in endpoint.ports:
+            if may_host and (listener := listen_if_ours(address, port)):
+                store, store_port = _host_store(2 * self._silence)
+                self._gate = Gate(listener, ours, store_port)
+                return store
             try:
-                line = socket.create_connection((self._address, endpoint.port), self._silence)
-                break
-            except OSError as error:
-                if time.monotonic() > deadline:
-                    raise TrainingError(
-                        f"No supervisor answers at {endpoint}: {error}. Start the same command on "
-                        "that node, and let this one reach the port."
-                    ) from None
-                time.sleep(0.2)
-        _exit_when_cut_off(line, endpoint, self._silence)
-        if (store := _join_store(self._address, endpoint.port, 2 * self._silence)) is None:
-            raise TrainingError(
-                f"Something listens at {endpoint}, but does not answer as a supervisor. If it is "
-                "another program, give every node another port in --rdzv-endpoint."
-            )
-        return store, False
+                line = socket.create_connection((address, port), self._silence)
+            except OSError:
+                continue
+            try:
+                store_port = knock(line, ours)
+            except Stranger as stranger:
+                line.close()
+                if endpoint.spare_ports:
+                    if port not in self._passed_over:
+                        say(f"Port {port} of {endpoint.host} {stranger}. Trying the next.")
+                    self._passed_over.add(port)
+                    continue
+                raise _refusal(endpoint, str(stranger)) from None
+            _exit_when_cut_off(line, endpoint, self._silence)
+            if (joined := _join_store(address, store_port, 2 * self._silence)) is None:
+                raise TrainingError(
+                    f"The supervisor at {endpoint} has admitted this node, which cannot reach its "
+                    f"port {store_port}. Let the job's nodes reach all of each other's ports."
+                )
+            return joined
+        return None
+
+    def _new_ranks_store(self) -> int:
+        assert self._gate is not None
+        if self._ranks_port:
+            self._gate.close(self._ranks_port)
+        self._ranks_port = self._gate.expose(super()._new_ranks_store())
+        return self._ranks_port
 
     def next_rendezvous(self) -> RendezvousInfo:
         self._round = None
@@ -206,7 +263,26 @@ class SeveralNodes(OneNode):
                     if time.monotonic() > deadline:
                         break
                     time.sleep(0.05)
+                time.sleep(0.1 * self._hosts)  # the last answer is still passing the gate
         return self._rendezvous.shutdown() if self._hosts else True
+
+
+def _refusal(endpoint: Endpoint, objection: str) -> SurefootError:
+    if objection == OTHER_SECRET:
+        return SurefootError(
+            f"The supervisor at {endpoint} {objection}, so this node cannot join it. If they are "
+            f"one job, give every node the same {VARIABLE}, or the same file {secret_path()}. "
+            "Otherwise give this job another port."
+        )
+    if objection == OTHER_JOB:
+        return SurefootError(
+            f"The supervisor at {endpoint} {objection}: its script or its arguments differ. Run "
+            "the same command on every node, or give this job another port."
+        )
+    return TrainingError(
+        f"Something listens at {endpoint}, but {objection}. If it is another program, give every "
+        "node another port in --rdzv-endpoint."
+    )
 
 
 def unreachable(endpoint: Endpoint | None) -> str:
@@ -231,7 +307,7 @@ def _exit_when_cut_off(line: socket.socket, endpoint: Endpoint, seconds: float) 
         except ConnectionError:
             pass  # the host has ended, which the next call to its store will find
         except OSError:
-            os.write(2, f"surefoot: {unreachable(endpoint)}\n".encode())
+            say(unreachable(endpoint))
             os._exit(1)  # and the ranks die with their supervisor
 
     threading.Thread(target=listen, name="surefoot-endpoint", daemon=True).start()
@@ -251,14 +327,16 @@ def _join_store(address: str, port: int, seconds: float) -> dist.Store | None:
     return joined[0] if joined else None
 
 
-def _host_store(listener: socket.socket, seconds: float) -> dist.Store:
-    """On a socket of ours, as torch's own would listen on every interface."""
-    address, port = listener.getsockname()
-    return dist.TCPStore(
-        address,
+def _host_store(seconds: float) -> tuple[dist.Store, int]:
+    """A store and its port. It is on a socket of ours, as torch's would be on every interface."""
+    listener = socket.create_server((LOOPBACK, 0), backlog=1024)
+    port = listener.getsockname()[1]
+    store = dist.TCPStore(
+        LOOPBACK,
         port,
         is_master=True,
         timeout=timedelta(seconds=seconds),
         wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
+    return store, port

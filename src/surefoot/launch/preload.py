@@ -4,19 +4,19 @@ import contextlib
 import gc
 import os
 import signal
-import site
 import sys
-import sysconfig
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 
-import surefoot
+from surefoot.launch.imports import library_folders
 
 # The first optimizer imports torch._dynamo, which takes as long as torch itself.
 _ALWAYS = ("torch", "torch._dynamo", "surefoot.run.run", "surefoot.trainer.trainer")
 _PROBE_SECONDS = 5.0
+_CUDA_SECONDS = 60.0
+_NO_GPU = ("Found no NVIDIA driver", "No CUDA GPUs are available", "No HIP GPUs are available")
 
 
 def preload_torch() -> None:
@@ -34,10 +34,7 @@ class Preloader:
     def __init__(self) -> None:
         self.pending: deque[str] = deque()
         self._unchecked = False
-        folders = [*site.getsitepackages(), site.getusersitepackages(), *surefoot.__path__]
-        self._libraries = tuple(
-            os.path.join(f, "") for f in [*folders, sysconfig.get_path("stdlib")]
-        )
+        self._libraries = library_folders()
 
     def add(self, files: Mapping[str, str | None]) -> None:
         self.pending += [name for name, f in files.items() if f and f.startswith(self._libraries)]
@@ -71,27 +68,28 @@ def _forks_can_use_threads() -> bool:
         return True
 
     def compute() -> None:
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, _PROBE_SECONDS)
         torch.set_num_threads(2)  # as the program may
         torch.ones(1 << 17, device="cpu")  # large enough to be shared out
 
-    return _works_in_a_fork(compute)
+    return _works_in_a_fork(compute, _PROBE_SECONDS)
 
 
 def _forks_can_use_cuda() -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not torch.backends.cuda.is_built():
         return True
-    return _works_in_a_fork(torch.cuda.init)
+    return _works_in_a_fork(torch.cuda.init, _CUDA_SECONDS)
 
 
-def _works_in_a_fork(work: Callable[[], object]) -> bool:
+def _works_in_a_fork(work: Callable[[], object], seconds: float) -> bool:
     if not (child := os.fork()):
         try:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
             work()
         except Exception as error:
-            os._exit(int("fork" in str(error)))  # any other failure is not of our making
+            # A driver that was started without torch fails in ways that do not name the fork.
+            os._exit(not any(words in str(error) for words in _NO_GPU))
         os._exit(0)
     return os.waitpid(child, 0)[1] == 0
 

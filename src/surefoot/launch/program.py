@@ -12,10 +12,14 @@ import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.machinery import PathFinder, SourceFileLoader
+from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
 from surefoot.errors import SurefootError
+from surefoot.launch.imports import KeptCode
+from surefoot.storage.content import checksum
+from surefoot.supervision import supervisor
 
 
 @dataclass(frozen=True)
@@ -34,12 +38,19 @@ class Program:
         """As for `train --nproc`. The command imports nothing from the current folder."""
         return self.is_module and self.target == "surefoot"
 
+    def identity(self) -> str:
+        """The same on every node of one job, wherever each keeps the script."""
+        source = self.target if self.is_module else checksum(Path(self.target).read_bytes())
+        return ascii([source, *self.arguments])
 
-def run_as_main(program: Program, send: Callable[[dict[str, Any]], None]) -> NoReturn:
+
+def run_as_main(
+    program: Program, code: KeptCode, send: Callable[[dict[str, Any]], None]
+) -> NoReturn:
     """Run it and say how it ended. The interpreter then shuts down as usual, `atexit` and all."""
     pid = os.getpid()
     try:
-        _execute(program)
+        _execute(program, code)
     except BaseException as error:
         if os.getpid() != pid:  # the program has forked, and this end is not the rank's
             raise
@@ -64,7 +75,7 @@ def _exit_for(error: BaseException, send: Callable[[dict[str, Any]], None]) -> N
     sys.exit(status)
 
 
-def _execute(program: Program) -> None:
+def _execute(program: Program, kept: KeptCode) -> None:
     # Not through runpy, which takes `__main__` away again before threads and `atexit` are done.
     main = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __cached__=None, __annotations__={})
@@ -73,7 +84,11 @@ def _execute(program: Program) -> None:
     if not (os.environ.get("PYTHONSAFEPATH") or program.is_surefoot):
         sys.path.insert(0, program.home)
         _forget_namesakes(program.home)
-    code = (_load_module if program.is_module else _load_script)(program.target, main)
+    kept.install()
+    if program.is_module:
+        code = _load_module(program.target, main)
+    else:
+        code = _load_script(program.target, main, kept)
     exec(code, vars(main))
 
 
@@ -90,10 +105,13 @@ def _forget_namesakes(home: str) -> None:
                 del sys.modules[each]
 
 
-def _load_script(name: str, main: ModuleType) -> CodeType:
+def _load_script(name: str, main: ModuleType, kept: KeptCode) -> CodeType:
     path = main.__file__ = os.path.join(os.getcwd(), name)
     loader = main.__loader__ = SourceFileLoader("__main__", path)
-    return compile(loader.get_data(path), path, "exec", dont_inherit=True)
+    source = kept.if_edited(path)
+    return compile(
+        loader.get_data(path) if source is None else source, path, "exec", dont_inherit=True
+    )
 
 
 def _load_module(name: str, main: ModuleType) -> CodeType:
@@ -131,5 +149,7 @@ def _described(error: BaseException) -> dict[str, str]:
 
 
 def _lost_a_process() -> bool:
+    if (above := supervisor()) and above.lost_a_worker:
+        return True
     group = sys.modules.get("surefoot.group")
     return group is not None and group.lost_a_process()

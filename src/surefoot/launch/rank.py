@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -31,7 +32,15 @@ class Rank:
         self.frozen_since: float | None = None
         self.why_cold: str | None = None
         self._program, self._warm = program, warm
-        self._memory = [_memory_file(), _memory_file()]
+        self.used_gpu = False
+        self.direct, theirs = Channel.pair()
+        """The rank's requests come here, and not through its server, which may be importing."""
+        self._files = [
+            os.dup(theirs.fileno()),
+            *map(_memory_file, ("code", "surefoot", "surefoot")),
+        ]
+        theirs.close()
+        self._litter: set[str] = set()
         self._place: tuple[str, str] | None = None
         self._pid = self._number = 0
         self._ending: dict[str, Any] = {}
@@ -45,8 +54,8 @@ class Rank:
     def _start_server(self, forked_beside: Sequence["Rank"] | None = None) -> None:
         self._channel, theirs = Channel.pair()
         sys.stdout.flush()
-        self._server = os.fork()
-        if self._server:
+        self.server = os.fork()
+        if self.server:
             theirs.close()
         elif forked_beside is not None:
             self._channel.close()
@@ -54,21 +63,21 @@ class Rank:
                 other.let_go()
             if not sys.flags.safe_path:
                 del sys.path[0]  # the folder of the `surefoot` command
-            serve(theirs, self._memory, self._program, warm=True)
+            serve(theirs, self._files, self._program, warm=True)
         else:
             try:
-                for descriptor in (theirs.fileno(), *self._memory):
+                for descriptor in (theirs.fileno(), *self._files):
                     os.set_inheritable(descriptor, True)
                 given = json.dumps(
-                    [theirs.fileno(), self._memory, asdict(self._program), self._warm]
+                    [theirs.fileno(), self._files, asdict(self._program), self._warm]
                 )
                 os.execv(sys.executable, [sys.executable, "-P", "-m", serve.__module__, given])
             finally:
                 os._exit(1)
 
     def _stop_server(self) -> None:
-        kill_group(self._server)
-        os.waitpid(self._server, 0)
+        kill_group(self.server)
+        os.waitpid(self.server, 0)
         self._channel.close()
 
     def start(self, environment: dict[str, str], job: dict[str, Any], beat: Beat) -> int:
@@ -77,6 +86,7 @@ class Rank:
         stale = self._place not in (None, place)  # its libraries may have read the old ones
         self._place, self._number = place, int(environment["RANK"])
         self.exit, self.frozen_since, self._ending = None, None, {}
+        self.direct.drop_unfinished()
         for _ in range(3):
             if stale or not self._channel.open:
                 self._stop_server()
@@ -93,6 +103,9 @@ class Rank:
         for message in self._channel.receive():
             self._pid = message.get("started", self._pid)
             self._ending = message.get("ending", self._ending)
+            self.used_gpu |= "uses_gpu" in message
+            if "litter" in message:
+                self._litter.add(message["litter"])
             if "reached" in message:
                 self._reached.append(message["reached"])
             if "frozen" in message:
@@ -118,6 +131,8 @@ class Rank:
         self.frozen_since = None
         if status and self._pid:
             kill_group(self._pid)
+        while self._litter:
+            shutil.rmtree(self._litter.pop(), ignore_errors=True)
 
     def take_reached(self) -> list[list[Any]]:
         """The arguments of the rank's calls of `Supervisor.reached`, since the last time."""
@@ -141,7 +156,7 @@ class Rank:
         while not done():
             if not wait([self.fileno()], 0.5):
                 beat()
-                os.kill(self._server, signal.SIGCONT)  # in case it was stopped with its rank
+                os.kill(self.server, signal.SIGCONT)  # in case it was stopped with its rank
             self.poll()
 
     def close(self) -> None:
@@ -151,13 +166,25 @@ class Rank:
 
     def let_go(self) -> None:
         self._channel.close()
-        while self._memory:
-            os.close(self._memory.pop())
+        self.direct.close()
+        while self._files:
+            os.close(self._files.pop())
 
 
-def _memory_file() -> int:
+def reap_orphans(ranks: Sequence[Rank]) -> None:
+    """A container's first process inherits whatever a killed rank had started."""
+    if not hasattr(os, "waitid"):
+        return
+    with contextlib.suppress(ChildProcessError):
+        while ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            if any(ended.si_pid == rank.server for rank in ranks):
+                return  # its rank waits for it at the restart
+            os.waitpid(ended.si_pid, 0)
+
+
+def _memory_file(name: str) -> int:
     """It has no name, so the system frees it when the job's last process ends, however that is."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("surefoot")
+        return os.memfd_create(name)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())

@@ -16,13 +16,18 @@ from typing import Any, NoReturn
 from surefoot import supervision
 from surefoot.launch.channel import Channel
 from surefoot.launch.endings import STOP_SIGNALS
+from surefoot.launch.imports import KeptCode, watch_generators
+from surefoot.launch.output import forgive_failed_writes
 from surefoot.launch.preload import Preloader, reseed_libraries
 from surefoot.launch.program import Program, run_as_main
 from surefoot.lifetime import ask_kernel
 
 
-def serve(supervisor: Channel, memory: list[int], program: Program, *, warm: bool) -> NoReturn:
-    """The server itself ends with its supervisor. Each rank leaves this call by `SystemExit`."""
+def serve(supervisor: Channel, files: list[int], program: Program, *, warm: bool) -> NoReturn:
+    """The server itself ends with its supervisor. Each rank leaves this call by `SystemExit`.
+
+    The `files` are the rank's direct line to the supervisor, its kept code, and its memory.
+    """
     os.setsid()  # Ctrl-C reaches the ranks once, through the supervisor
     ask_kernel()
     # A scheduler may signal every process of a job. This one must stay to report its rank's end.
@@ -34,9 +39,16 @@ def serve(supervisor: Channel, memory: list[int], program: Program, *, warm: boo
     reseed_libraries()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a kill would lose what was printed
-    supervision.attach(supervision.Supervisor(**request["job"], memory=memory, send=channel.send))
+    line, code, *memory = files
+    direct = Channel(socket.socket(fileno=line))
+    above = supervision.Supervisor(
+        **request["job"], memory=memory, send=channel.send, ask=direct.ask
+    )
+    supervision.attach(above)
+    if warm:
+        watch_generators(above.preload_only)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    run_as_main(program, channel.send)
+    run_as_main(program, KeptCode(code, above), channel.send)
 
 
 class _Server:
@@ -110,7 +122,8 @@ def kill_group(pid: int) -> None:
 
 
 if __name__ == "__main__":
-    _line, _memory, _program, _warm = json.loads(sys.argv[1])
-    for _descriptor in (_line, *_memory):
+    forgive_failed_writes()
+    _line, _files, _program, _warm = json.loads(sys.argv[1])
+    for _descriptor in (_line, *_files):
         os.set_inheritable(_descriptor, False)
-    serve(Channel(socket.socket(fileno=_line)), _memory, Program(**_program), warm=_warm)
+    serve(Channel(socket.socket(fileno=_line)), _files, Program(**_program), warm=_warm)

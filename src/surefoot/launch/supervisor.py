@@ -10,45 +10,19 @@ When any rank is lost, all are forked anew, and restore from memory that the sup
 import logging
 import os
 import signal
+import sys
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from surefoot.errors import SurefootError, TrainingError
 from surefoot.launch import slurm
-from surefoot.launch.addresses import Endpoint
 from surefoot.launch.endings import STOP_SIGNALS
+from surefoot.launch.holds import Holds
+from surefoot.launch.layout import Layout
+from surefoot.launch.output import forgive_failed_writes, say
 from surefoot.launch.preload import preload_torch
 from surefoot.launch.program import Program
 from surefoot.launch.rank import Rank
 from surefoot.launch.source import why_cold
-
-
-@dataclass(frozen=True)
-class Layout:
-    nproc: int = 1
-    least_nodes: int = 1
-    most_nodes: int = 1
-    endpoint: Endpoint | None = None
-    first_local_rank: int = 0
-
-    @classmethod
-    def of(
-        cls,
-        nproc: int | None,
-        nodes: tuple[int, int] | None = None,
-        endpoint: Endpoint | None = None,
-    ) -> "Layout":
-        """What the flags leave open comes from Slurm."""
-        step = slurm.Step.find()
-        if step is None:
-            if endpoint and not nodes:
-                raise SurefootError(
-                    "With --rdzv-endpoint, say how many nodes meet there, as in --nnodes 2. "
-                    "Otherwise each would train alone."
-                )
-            return cls(nproc or 1, *(nodes or (1, 1)), endpoint)
-        nproc, nodes = nproc or step.gpus or 1, nodes or (step.tasks, step.tasks)
-        return cls(nproc, *nodes, endpoint or step.endpoint(), step.local_task * nproc)
 
 
 def supervise(program: Program, layout: Layout, *, cold: bool = False) -> int:
@@ -68,6 +42,9 @@ def supervise(program: Program, layout: Layout, *, cold: bool = False) -> int:
     if layout.nproc > 1:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    forgive_failed_writes()
+    # On a Mac, no fork can use Metal once its parent has asked whether there is any.
+    cold = cold or sys.platform == "darwin"
     reason = None if cold else why_cold(program)
     if warm := not (cold or reason):
         preload_torch()
@@ -75,10 +52,10 @@ def supervise(program: Program, layout: Layout, *, cold: bool = False) -> int:
     ranks: list[Rank] = []
     for _ in range(layout.nproc):
         ranks.append(Rank(program, ranks, warm=warm))
-    return _run_agent(ranks, layout, reason)
+    return _run_agent(ranks, program, layout, reason)
 
 
-def _run_agent(ranks: list[Rank], layout: Layout, why_cold: str | None) -> int:
+def _run_agent(ranks: list[Rank], program: Program, layout: Layout, why_cold: str | None) -> int:
     from torch.distributed import DistError
     from torch.distributed.elastic.rendezvous import (
         RendezvousClosedError,
@@ -87,7 +64,7 @@ def _run_agent(ranks: list[Rank], layout: Layout, why_cold: str | None) -> int:
         RendezvousTimeoutError,
     )
 
-    from surefoot.launch.agent import Agent, Ended, say
+    from surefoot.launch.agent import Agent, Ended
     from surefoot.launch.nodes import OneNode, SeveralNodes, unreachable
 
     if why_cold:
@@ -96,13 +73,19 @@ def _run_agent(ranks: list[Rank], layout: Layout, why_cold: str | None) -> int:
     with ExitStack() as stack:
         try:
             nodes = OneNode()
+            if (
+                os.getpid() == 1
+            ):  # a container's first process gets no signal that it does not handle
+                signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             if layout.endpoint is not None and layout.most_nodes > 1:
                 say(f"Meeting the other nodes at {layout.endpoint}.")
-                nodes = SeveralNodes(layout.endpoint, layout.least_nodes, layout.most_nodes)
+                nodes = SeveralNodes(layout, program.identity())
             stack.callback(nodes.shutdown)
+            holds = Holds(nodes.job)
+            stack.callback(holds.close)
             for rank in ranks:
                 stack.callback(rank.close)
-            agent = Agent(ranks, nodes, layout.first_local_rank)
+            agent = Agent(ranks, nodes, layout, holds)
             for number in STOP_SIGNALS:
                 if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup
                     signal.signal(number, agent.forward)

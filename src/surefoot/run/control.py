@@ -12,8 +12,8 @@ from types import FrameType
 from typing import Any
 
 from surefoot.errors import TIME_LIMIT_STATUS, SurefootError
-from surefoot.folder import crashes, messages
-from surefoot.folder.amendments import Amendment, Amendments, amend
+from surefoot.folder import crashes, jobs, messages
+from surefoot.folder.amendments import Amendment, Amendments, amend, place
 from surefoot.folder.folder import RunFolder
 from surefoot.group import Group, Topology
 from surefoot.supervision import supervisor
@@ -75,8 +75,10 @@ class Inbox:
         self._reached = reached
         if self._writes:
             crashes.move_note_to_log(self._folder)
-            for name in messages.waiting(self._folder):  # a command that still waits asks again
-                messages.withdraw(self._folder, name)
+            for name in messages.waiting(self._folder):
+                if (owed := messages.kept_promise(self._folder, name)) is not None:
+                    self._answer(name, **owed)
+                messages.withdraw(self._folder, name)  # a command that still waits asks again
             threading.Thread(target=self._look, name="surefoot-inbox", daemon=True).start()
 
     def _look(self) -> None:
@@ -89,6 +91,10 @@ class Inbox:
         self._reached = max(self._reached, step)
         self._taken = {name: k for name, k in self._found.items() if name not in self._answered}
         return set(self._taken.values())
+
+    def promise_save(self, step: int) -> None:
+        for name in self._of_kind("save"):
+            messages.promise(self._folder, name, {"step": step})
 
     @property
     def wants_stop(self) -> bool:
@@ -104,6 +110,8 @@ class Inbox:
             try:
                 request = self._folder.read_json(name) or {"amendments": []}  # or it was withdrawn
                 wanted = [Amendment.of(each) for each in request["amendments"]]
+                promised = [each.as_json() for each in place(wanted, self._reached)]
+                messages.promise(self._folder, name, {"amendments": promised})
                 placed = amend(self._folder, wanted, self._reached)
             except (SurefootError, KeyError, TypeError, ValueError) as error:
                 self._answer(name, refusal=str(error))
@@ -116,11 +124,25 @@ class Inbox:
         """Tell those who asked for a "save" or a "stop" that its checkpoint is committed."""
         if kind == "stop":  # `wants_stop` may have seen one that came after the last `take`
             self.take(step)
+            if self._of_kind(kind) and (above := supervisor()):
+                above.ask({"stopping": True})  # a kill from here on must not restart the job
         for name in self._of_kind(kind):
             self._answer(name, step=step)
 
-    def close(self) -> None:
+    def stops_finished_run(self, step: int) -> bool:
+        """Answer a `stop` that came in the run's last step. If one did, the script must end."""
+
+        def answer() -> bool:
+            if asked := "stop" in self.take(step):
+                self.saved("stop", step)
+            return asked
+
+        return self._world.first(answer)
+
+    def close(self, *, failed: bool) -> None:
         self._closed.set()
+        if self._writes:
+            jobs.leave(self._folder, failed=failed)
 
     def _of_kind(self, kind: str) -> list[str]:
         return [n for n, its in self._taken.items() if its == kind and n not in self._answered]
@@ -161,7 +183,8 @@ class Signals:
             if self._interrupted:
                 raise KeyboardInterrupt
             self._interrupted = True
-            os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
+            with contextlib.suppress(OSError):  # Ctrl-C has also ended a `tee` that read this
+                os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")
         self.number = self.number or number
 
 
@@ -173,7 +196,10 @@ class Control:
         self.asked = NOTHING
         self._world = topology.world
         # The limit is on the job, whose earlier starts have used some of it.
-        used = above.earlier_seconds if (above := supervisor()) else 0.0
+        used = 0.0
+        if above := supervisor():
+            used = above.earlier_seconds
+            above.runs += 1
         self._deadline = time.monotonic() - used + (max_seconds or math.inf)
 
     def request(self, **wishes: Any) -> None:
@@ -202,6 +228,8 @@ class Control:
         if kinds := self.inbox.take(step):
             wishes |= {"keep": self.asked.keep or "save" in kinds, "amend": "set" in kinds}
         requests = (replace(self.asked, **wishes) if wishes else self.asked).agreed(self._world)
+        if requests.keep:
+            self.inbox.promise_save(step)
         if requests.amend:
             self.inbox.amend()
         return requests

@@ -6,6 +6,7 @@ to fail it, to kill the process at it, or to record what a power cut would undo.
 
 import contextlib
 import errno
+import fcntl
 import os
 from collections.abc import Sequence
 
@@ -49,6 +50,18 @@ def truncate(fd: int, size: int) -> None:
 
 
 def fsync(fd: int) -> None:
+    _flush(fd)
+
+
+def _flush(fd: int) -> None:
+    # On macOS, fsync leaves the bytes in the drive's cache, and this call does not.
+    if full := getattr(fcntl, "F_FULLFSYNC", None):
+        try:
+            fcntl.fcntl(fd, full)
+            return
+        except OSError as error:
+            if error.errno not in {errno.ENOTTY, *UNSUPPORTED}:
+                raise
     os.fsync(fd)
 
 
@@ -59,7 +72,7 @@ def close(fd: int) -> None:
 def fsync_dir(path: str) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(fd)
+        _flush(fd)
     except OSError as error:
         if error.errno not in UNSUPPORTED:  # some network and FUSE file systems have no such call
             raise
@@ -97,8 +110,6 @@ def rmdir(path: str) -> None:
 
 def lock(fd: int, *, shared: bool = False) -> None:
     """Lock an open file until it is closed, or raise BlockingIOError."""
-    import fcntl
-
     fcntl.flock(fd, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
 
 

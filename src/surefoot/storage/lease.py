@@ -28,8 +28,8 @@ def in_use(store: Store, owner: str) -> SurefootError:
 
 
 class Lease:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, name: str = LEASE) -> None:
+        self._store, self._name = store, name
         self._token: str | None = None
         self._expires = 0.0  # as in the last write that the store is known to have taken
         self._stop = threading.Event()
@@ -60,7 +60,7 @@ class Lease:
     def clear(self) -> None:
         """Respect a lease without taking one."""
         self._wait_until_free()
-        self._store.delete(LEASE)
+        self._store.delete(self._name)
 
     def check(self) -> None:
         if token := self._token:
@@ -102,7 +102,7 @@ class Lease:
         if self._store.local_path is None:
             return False
         try:
-            disk.close(disk.create(self._store.path(LEASE)))
+            disk.close(disk.create(self._store.path(self._name)))
         except FileExistsError:
             deadline = time.monotonic() + LEASE_SECONDS / RENEWALS
             while not self._read() and time.monotonic() < deadline:
@@ -156,7 +156,7 @@ class Lease:
                 if found is None or (found and found["token"] != token):
                     return False
                 if stop.is_set():
-                    self._store.delete_file(LEASE)
+                    self._store.delete_file(self._name)
                     return False
                 self._write(token, version)  # if it is refused, the next read finds out why
                 return True
@@ -179,12 +179,12 @@ class Lease:
         lease = {
             "token": token,
             "host": os.uname().nodename,
-            "machine": _machine(),
+            "machine": this_machine(),
             "pid": os.getpid(),
             "birth": _birth(os.getpid()) or "",
             "expires": expires,
         }
-        if written := self._store.put_if(LEASE, json.dumps(lease).encode(), version):
+        if written := self._store.put_if(self._name, json.dumps(lease).encode(), version):
             self._expires = expires
         return written
 
@@ -196,7 +196,7 @@ class Lease:
         version = None
         for _ in range(3):  # a renewal between two requests makes an object look torn
             try:
-                data, version = self._store.read_version(LEASE)
+                data, version = self._store.read_version(self._name)
                 found = parse_json(data)
             except MISSING:
                 return None, None
@@ -213,12 +213,12 @@ def _owner(lease: dict[str, Any] | None) -> str:
 
 def _is_alive(lease: dict[str, Any]) -> bool | None:
     """Whether the holder runs, if this machine can tell."""
-    if not lease["machine"] or lease["machine"] != _machine():
+    if not lease["machine"] or lease["machine"] != this_machine():
         return None
     return _birth(lease["pid"]) == lease["birth"]
 
 
-def _machine() -> str:
+def this_machine() -> str:
     """Names the processes that this one can see. Host names repeat, among containers most."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:

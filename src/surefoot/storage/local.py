@@ -1,12 +1,13 @@
 """A run folder on a file system: write under a temporary name, fsync, rename, fsync the parent."""
 
 import contextlib
+import errno
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from surefoot.storage import disk
+from surefoot.storage import disk, mounts
 from surefoot.storage.content import Invalid
 from surefoot.storage.disk import Bytes
 from surefoot.storage.layout import (
@@ -106,7 +107,13 @@ class LocalStore(Store):
     def move(self, source: str, target: str) -> None:
         source, target = self.path(source), self.path(target)
         make_folder(os.path.dirname(target))
-        disk.rename(source, target)
+        try:
+            disk.rename(source, target)
+        except OSError as error:
+            # gcsfuse says EMFILE, though a rename opens no file.
+            if error.errno in {errno.EMFILE, *disk.UNSUPPORTED} and os.path.isdir(source):
+                raise mounts.cannot_rename_folders(self.root) from error
+            raise
         # The new name lives in the parent. Until that is synced, a power cut
         # can undo the rename after an older checkpoint has been deleted.
         for parent in dict.fromkeys(map(os.path.dirname, (target, source))):

@@ -7,8 +7,8 @@ import re
 import time
 
 from surefoot.errors import SurefootError
-from surefoot.storage import disk
-from surefoot.storage.layout import LOCK
+from surefoot.storage import disk, lease, mounts
+from surefoot.storage.layout import LEASE, LOCK
 from surefoot.storage.lease import Lease, in_use
 from surefoot.storage.local import make_folder
 from surefoot.storage.ownership import replaced
@@ -20,6 +20,8 @@ log = logging.getLogger("surefoot")
 GRACE_SECONDS = 1.0
 # An NFSv4 server keeps the locks of a machine that died for its lease time, 90 seconds by default.
 DEAD_NODE_SECONDS = 120.0
+
+_OF_A_JOB = re.compile(f"(?:{re.escape(LOCK)}|{re.escape(LEASE)})-([0-9a-f]{{16}})")
 
 _descriptors: set[int] = set()
 
@@ -34,10 +36,12 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Lock:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._path = store.path(LOCK)
-        self._lease = Lease(store)
+    def __init__(self, store: Store, job: str | None = None) -> None:
+        """A supervisor takes a lock in its `job`'s name, which keeps out all but that job."""
+        self._store, self._job = store, job
+        suffix = f"-{job}" if job else ""
+        self._path = store.path(LOCK + suffix)
+        self._lease = Lease(store, LEASE + suffix)
         self._fd: int | None = None
         self._pid: int | None = None
 
@@ -50,8 +54,16 @@ class Lock:
         choice = os.environ.get("SUREFOOT_LOCK", "auto")
         if choice not in ("auto", "lease"):
             raise SurefootError(f"SUREFOOT_LOCK is {choice!r}. Set it to 'auto' or 'lease'.")
+        # These come first, so that a job's restart never finds its folder taken by a latecomer.
+        for other in self._of_other_jobs():
+            try:
+                other.acquire()
+            finally:
+                other.release()
         self._pid = os.getpid()
         if self._store.local_path:
+            if mounts.locks_stay_on_this_machine(self._store.root):
+                choice = "lease"
             make_folder(self._store.root)
             self._take()
         if self._fd is None or choice == "lease":
@@ -76,7 +88,16 @@ class Lock:
             _close(fd)
 
     def is_held(self) -> bool:
-        return bool(self._store.local_path and self._is_locked()) or self._lease.is_held()
+        if (self._store.local_path and self._is_locked()) or self._lease.is_held():
+            return True
+        return any(other.is_held() for other in self._of_other_jobs())
+
+    def _of_other_jobs(self) -> list["Lock"]:
+        if self._job:
+            return []
+        jobs = {match[1] for match in map(_OF_A_JOB.fullmatch, self._store.names()) if match}
+        # By the variable, so that what a script starts is part of its job too.
+        return [Lock(self._store, job) for job in jobs - {os.environ.get("TORCHELASTIC_RUN_ID")}]
 
     def _take(self) -> None:
         began, waiting = time.monotonic(), False
@@ -92,8 +113,9 @@ class Lock:
                     return
             except (BlockingIOError, PermissionError):
                 if (waited := time.monotonic() - began) > GRACE_SECONDS:
-                    owner = os.pread(fd, 200, 0).decode(errors="replace").strip()
-                    if waited > DEAD_NODE_SECONDS or not _may_be_dead(owner):
+                    signature = os.pread(fd, 500, 0).decode(errors="replace").strip()
+                    owner, _, machine = signature.partition("\n")
+                    if waited > DEAD_NODE_SECONDS or not _may_be_dead(owner, machine, fd):
                         raise in_use(self._store, owner) from None
                     if not waiting:
                         waiting = True
@@ -117,7 +139,8 @@ class Lock:
     def _sign(self, fd: int) -> None:
         with contextlib.suppress(OSError):  # only for messages, and the disk may be full
             disk.truncate(fd, 0)
-            disk.write(fd, [f"process {os.getpid()} on {os.uname().nodename}\n".encode()])
+            owner = f"process {os.getpid()} on {os.uname().nodename}"
+            disk.write(fd, [f"{owner}\n{lease.this_machine()}\n".encode()])
 
     def _is_current(self, fd: int) -> bool:
         try:
@@ -143,11 +166,16 @@ class Lock:
         return False
 
 
-def _may_be_dead(owner: str) -> bool:
+def _may_be_dead(owner: str, machine: str, fd: int) -> bool:
     """Whether the lock's signature names a process that cannot be seen running here."""
     signed = re.fullmatch(r"process ([0-9]{1,9}) on ([\w.-]+)", owner)
     if not signed:
         return False
+    # A pod that has moved keeps its host name, and its processes get their old ids.
+    if machine and machine.split()[:2] != lease.this_machine().split()[:2]:
+        return True
+    if int(signed[1]) == os.getpid():
+        return not any(os.path.sameopenfile(fd, other) for other in _descriptors - {fd})
     try:
         os.getpgid(int(signed[1]))
     except ProcessLookupError:

@@ -241,8 +241,16 @@ class RemoteStore(Store):
     def _delete_folder(self, name: str) -> None:
         """A real directory outlives its files."""
         key = self._key(name)
+
+        def delete() -> None:
+            # On ADLS, rmdir does nothing, and an empty directory is deleted as a file.
+            for remove in (self._fs.rmdir, self._fs.rm_file):
+                if not self._fs.isdir(key):
+                    return
+                remove(key)
+
         with contextlib.suppress(*MISSING):
-            self._try(lambda: self._fs.isdir(key) and self._fs.rmdir(key), writing=True)
+            self._try(delete, writing=True)
 
     def delete(self, name: str) -> None:
         entries = self._list(name)

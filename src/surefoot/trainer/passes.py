@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.data import Batch, MicroBatch, Purpose, reseed, to_device
+from surefoot.data.nested import map_leaves
 from surefoot.errors import SurefootError
 from surefoot.run.guard import BufferBackup
 from surefoot.strategies.base import Strategy
@@ -33,7 +34,11 @@ class LossModule(nn.Module):
         ]
 
     def forward(self, function: Callable[..., Any], info: Info, data: Any) -> Any:
-        return function(info, self._callable[0], data)
+        returned = function(info, self._callable[0], data)
+        if self._callable[0] is self.model:
+            return returned
+        # Under CUDA graphs, the model's next call writes over the memory of this one's outputs.
+        return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, returned)
 
 
 @dataclass(slots=True)

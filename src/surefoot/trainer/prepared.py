@@ -11,6 +11,7 @@ from torch import nn
 
 from surefoot.arguments import choice, count, positive
 from surefoot.convert.weights import matching
+from surefoot.data.seeds import make_libraries_repeat
 from surefoot.errors import SurefootError
 from surefoot.group.join import refuse_shared_gpus
 from surefoot.run.guard import Spike, parse_spike
@@ -76,6 +77,8 @@ class Settings:
             compile=compile_options if compiled else None,
             spike=parse_spike(given["spike"]),
         )
+        if given["deterministic"]:
+            make_libraries_repeat()  # before the Trainer makes its process group
         return cls(**given)
 
 

@@ -1,10 +1,11 @@
 """Two copies for each process, of all that it holds, in memory that the supervisor owns."""
 
+import contextlib
 import json
 import logging
 import math
 import os
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,13 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefoot.checkpoint.memory.room import free_bytes
+from surefoot.checkpoint.memory.room import free_addresses, free_bytes
 from surefoot.checkpoint.memory.slot import Copy, Slot
 from surefoot.checkpoint.own import is_own
 from surefoot.checkpoint.snapshot import Part, Snapshot
 from surefoot.errors import Damage
 from surefoot.folder.folder import RunFolder, stored_info
-from surefoot.folder.logs import MetricsLog
+from surefoot.folder.logs import EventLog, MetricsLog
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.records import CheckpointRecord
 from surefoot.group import Group
@@ -51,7 +52,7 @@ class MemoryTier:
         self._folder, self._group, self._supervisor = folder, group, supervisor
         self._slots = [Slot(descriptor) for descriptor in supervisor.memory]
         """The next to be written comes first."""
-        self._log_end = LogEnd(folder.metrics, local=folder.local_path is not None)
+        self._log_end = LogEnd(folder.metrics, folder.events, local=folder.local_path is not None)
         self._opened: Copy | None = None
         # A node that was away may come back with the same step from before a rollback.
         self._history = group.broadcast(os.urandom(8).hex())
@@ -183,7 +184,8 @@ class MemoryTier:
         snapshot, trees, alike = self._with_the_others(snapshot)
         parts = snapshot.parts
         layouts = {name: (DTYPE_NAMES[each[0]], each[1]) for name, each in snapshot.layouts.items()}
-        if not self._has_room(sum(part.data.nbytes for part in parts)):
+        size = sum(part.data.nbytes for part in parts)
+        if not self._has_room(size):
             return
         header = {
             "folder": self._folder.store.root,
@@ -197,8 +199,12 @@ class MemoryTier:
             "trees": trees,
             "layouts": layouts,
         }
-        self._slots[0].write(header, parts)
-        self._slots.reverse()
+        try:
+            self._slots[0].write(header, parts)
+        except OSError:  # a limit that could not be seen, such as `ulimit -f`
+            self._do_without(size)
+        else:
+            self._slots.reverse()
 
     def _with_the_others(self, snapshot: Snapshot) -> tuple[Snapshot, list[dict[str, Any]], bool]:
         """On the first process, add what would be lost with another node.
@@ -224,14 +230,19 @@ class MemoryTier:
     def _has_room(self, size: int) -> bool:
         growth = sum(max(0, size - slot.size) for slot in self._slots)
         # All ranks of this node grow at once, and a save to the folder takes one more copy.
-        if self.fits and growth and (growth + size) * self._supervisor.local_ranks > free_bytes():
-            self.fits = False
-            log.warning(
-                "Two copies of this process's state (%.1f MB each) do not fit in memory, so a "
-                "restart will go on from the run folder. To lose less then, lower save_every.",
-                size / 1e6,
-            )
+        if self.fits and growth:
+            room = min(free_bytes() / self._supervisor.local_ranks, free_addresses())
+            if growth + size > room:
+                self._do_without(size)
         return self.fits
+
+    def _do_without(self, size: int) -> None:
+        self.fits = False
+        log.warning(
+            "Two copies of this process's state (%.1f MB each) do not fit in memory, so a "
+            "restart will go on from the run folder. To lose less then, lower save_every.",
+            size / 1e6,
+        )
 
 
 def _portable(part: Part) -> Part:
@@ -253,22 +264,16 @@ def _fill(parts: list[Part], start: int, out: Tensor) -> None:
 class LogEnd:
     """A local log outlives a kill. At a URL, the lines since the last commit go with the copy."""
 
-    def __init__(self, log: MetricsLog, *, local: bool) -> None:
-        self._log, self._local = log, local
-        self._unsent: deque[tuple[int, str]] = deque()
-        self._read = 0
+    def __init__(self, log: MetricsLog, events: EventLog, *, local: bool) -> None:
+        self._log, self._events, self._local = log, events, local
+        self.forget()
 
     def mark(self, committed: int) -> dict[str, Any]:
         """What a copy must hold, given the step of the folder's newest checkpoint."""
         if self._local:
             return {"size": os.path.getsize(self._log.path)}
-        with open(self._log.path, "rb") as file:
-            file.seek(self._read)
-            self._unsent += [(json.loads(line)["step"], line.decode()) for line in file]
-            self._read = file.tell()
-        while self._unsent and self._unsent[0][0] < committed:
-            self._unsent.popleft()
-        return {"from": committed, "lines": [line for _, line in self._unsent]}
+        lines, events = self._new_lines.since(committed), self._new_events.since(committed)
+        return {"from": committed, "lines": lines, "events": events}
 
     def is_safe(self, mark: dict[str, Any]) -> bool:
         return not self._local or os.path.getsize(self._log.path) >= mark["size"]
@@ -278,8 +283,30 @@ class LogEnd:
             self._log.rewind(mark["from"] - 1)
             for values in map(json.loads, mark["lines"]):
                 self._log.append(values.pop("step"), values)
+            stored = list(self._events.read())
+            for event in map(json.loads, mark["events"]):
+                if event not in stored:
+                    self._events.append(**event)
 
     def forget(self) -> None:
         """Call when the log is about to be cut."""
-        self._unsent.clear()
-        self._read = 0
+        self._new_lines, self._new_events = _Tail(self._log), _Tail(self._events)
+
+
+class _Tail:
+    """Follows a log, and reads each of its lines once."""
+
+    def __init__(self, log: MetricsLog | EventLog) -> None:
+        self._log, self._read = log, 0
+        self._lines: list[tuple[int, str]] = []
+
+    def since(self, step: int) -> list[str]:
+        with open(self._log.path, "rb") as file:
+            file.seek(self._read)
+            for line in file:
+                if line.endswith(b"\n"):  # or the saving thread is still writing it
+                    self._read += len(line)
+                    with contextlib.suppress(ValueError, KeyError, TypeError):  # a damaged line
+                        self._lines.append((int(json.loads(line)["step"]), line.decode()))
+        self._lines = [each for each in self._lines if each[0] >= step]
+        return [line for _, line in self._lines]
