@@ -23,6 +23,8 @@ OTHER_PACKAGES = {
     "convert/importing/pickles.py": {"_Unpickler"},
     "data/identity.py": {"_indices"},
     "state/metric_states.py": {"_update_count", "_reductions", "_computed"},
+    "data/prepared.py": {"_dataloader"},
+    "run/frameworks.py": {"_models", "_optimizers", "_schedulers", "_custom_objects", "_strategy"},
     "data/reader.py": {"_ex_iterable"},
     "storage/remote.py": {"_strip_protocol"},
     "storage/s3.py": {"_connect"},

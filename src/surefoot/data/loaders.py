@@ -32,16 +32,26 @@ log = logging.getLogger("surefoot")
 
 
 def open_loader(
-    loader: DataLoader, given: Loading, seed: int, group: Group, training: bool
+    loader: DataLoader,
+    given: Loading,
+    seed: int,
+    group: Group,
+    training: bool,
+    *,
+    dealt: bool = False,
 ) -> Feed:
+    """A loader that is `dealt` draws one order on every process, and keeps its own share of it."""
     dataset: Any = loader.dataset
     sampler: Any = loader.sampler
     batches: Any = loader.batch_sampler
     width, drop_last = loader.batch_size, getattr(batches, "drop_last", loader.drop_last) is True
     if type(batches) is BatchSampler:
         sampler, width = batches.sampler, batches.batch_size
+    size = None if width is None else width * group.size
+    if dealt and (each := getattr(batches, "batch_size", None)) and width is None:
+        size = each if getattr(batches, "split_batches", False) else each * group.size
     loading = Loading(
-        batch_size=None if width is None else width * group.size,
+        batch_size=size,
         micro_batch_size=given.micro_batch_size,
         shuffle=training and _is_shuffle(sampler),
         collate_fn=None if loader.collate_fn is default_collate else loader.collate_fn,
@@ -62,7 +72,7 @@ def open_loader(
         timeout_seconds=loader.timeout or None,
     )
     if isinstance(dataset, IterableDataset):
-        return StreamFeed(dataset, loading, crew, seed, group, training)
+        return StreamFeed(dataset, loading, crew, seed, group, training, same_seeds=dealt)
 
     if training:
         mark_splits(dataset, _names_a_part(layers(sampler)[-1], dataset))
@@ -77,10 +87,19 @@ def open_loader(
             return PlannedFeed(subset, loading, crew, seed, group, training)
         batches = BatchSampler(sampler, width, loading.drop_last)
     items = sampler if batches is None else batches
-    sharded = own_part or shards_itself(items)
+    sharded = dealt or own_part or shards_itself(items)
     batched = batches is not None
     return SampledFeed(
-        dataset, items, loading, crew, seed, group, training, batched=batched, sharded=sharded
+        dataset,
+        items,
+        loading,
+        crew,
+        seed,
+        group,
+        training,
+        batched=batched,
+        sharded=sharded,
+        same_seeds=dealt,
     )
 
 

@@ -17,6 +17,7 @@ from surefoot.data.mix import mark_splits
 from surefoot.data.permutation import Indices
 from surefoot.data.planned import PlannedFeed
 from surefoot.data.prefetch import PrefetchingFeed
+from surefoot.data.prepared import open_prepared
 from surefoot.data.streams import StreamFeed
 from surefoot.data.workers import Crew
 from surefoot.errors import SurefootError
@@ -53,6 +54,8 @@ def _one_pass(feed: Feed) -> Generator[Batch, None, None]:
 
 def _open(data: Any, loading: Loading, seed: int, group: Group, *, training: bool) -> Feed:
     loading = _checked(loading)
+    if (prepared := open_prepared(data, loading, seed, group, training)) is not None:
+        return prepared
     if isinstance(data, DataLoader):
         return open_loader(data, loading, seed, group, training)
     stream = _is_stream(data)

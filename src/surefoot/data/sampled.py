@@ -40,7 +40,8 @@ class SampledFeed(Feed):
     """Each item of `sampler` is one process's batch: a list of keys, or one key if not `batched`.
 
     A `sharded` sampler gives only this process's items. Any other gives the same items on every
-    process, and they are dealt out in turn.
+    process, and they are dealt out in turn. `same_seeds` says that the samplers of all processes
+    must draw the same numbers, whatever their generators were built with.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class SampledFeed(Feed):
         *,
         batched: bool,
         sharded: bool,
+        same_seeds: bool = False,
     ) -> None:
         self._dataset = dataset
         self._loading = loading
@@ -68,7 +70,8 @@ class SampledFeed(Feed):
         self._workers: Workers | None = None
         self._pending = False  # Whether workers may hold answers that nobody will ask for.
         self._sampler = SeededSampler(sampler, dataset, seed, training)
-        if self._sharded and len(set(group.gather(self._sampler.generator_digest()))) > 1:
+        own_seeds = self._sharded and not same_seeds
+        if own_seeds and len(set(group.gather(self._sampler.generator_digest()))) > 1:
             self._sampler.variant = group.rank
 
         self._steps = self._count_steps(sampler)

@@ -34,8 +34,18 @@ _ONE_SHOT_ADVICE = (
 
 class StreamFeed(Feed):
     def __init__(
-        self, dataset: Any, loading: Loading, crew: Crew, seed: int, group: Group, training: bool
+        self,
+        dataset: Any,
+        loading: Loading,
+        crew: Crew,
+        seed: int,
+        group: Group,
+        training: bool,
+        *,
+        same_seeds: bool = False,
     ) -> None:
+        """`same_seeds` is for a stream that takes its own share of one order."""
+        self._same_seeds = same_seeds
         width = None
         if loading.batch_size is not None:
             if loading.batch_size < group.size:
@@ -313,7 +323,7 @@ class StreamFeed(Feed):
         """Set a reader going, now rather than at the first `next`, so that all start together."""
         rank, size = self._group.rank, self._group.size
         # The same seeds keep a stream that is dealt out the same on every process.
-        index = reader if self._dealt else rank * self._readers + reader
+        index = reader if self._dealt or self._same_seeds else rank * self._readers + reader
         deal = (rank, size) if self._dealt else None
         start = Start(mark, index, jumps, size * self._readers > 1, deal)
         first, more = (epoch, start), (epoch, None)
