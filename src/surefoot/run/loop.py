@@ -61,7 +61,7 @@ class Loop:
         while not session.finished:
             with closing(self._served(feed)) as served:
                 for batch in served:
-                    yield batch.micro_batches[0].data
+                    yield batch.micro_batches[0].take()
                     self._end_step(self._agree())
                     if session.finished:
                         break
@@ -92,7 +92,7 @@ class Loop:
     def _epoch_batches(self, feed: Feed) -> Iterator[Any]:
         with closing(self._served(feed)) as served:
             for batch in served:
-                yield batch.micro_batches[0].data
+                yield batch.micro_batches[0].take()
                 requests = None if batch.last else self._agree()
                 if requests is None or requests.stop:
                     # This step stays open, so that it takes in the code after the inner loop.

@@ -18,6 +18,7 @@ from surefoot.errors import SurefootError
 from surefoot.findings import Finding, Kind
 from surefoot.folder.folder import RunFolder
 from surefoot.group import has_process_group, join
+from surefoot.run import frameworks
 from surefoot.run.lapses import Rebinding, of_wrappers
 from surefoot.run.loop import EPOCH_FORM, Loop
 from surefoot.run.options import Options
@@ -40,7 +41,7 @@ class Run:
     def __init__(
         self,
         folder: str | os.PathLike[str],
-        state: Mapping[str, Any],
+        state: Mapping[str, Any] | Any,
         *,
         seed: int | None = None,
         save_every: int | str = "10min",
@@ -63,7 +64,8 @@ class Run:
         tokenizer: Any = None,
     ) -> None:
         self._folder = RunFolder(folder)
-        self._state = user_state(state)
+        state = frameworks.as_mapping(state)
+        self._state = user_state(frameworks.unwrapped(state))
         self._rebinding = Rebinding(state)
         if not self._state.entries:
             raise SurefootError('state is empty. Pass state={"model": model, "optimizer": ...}.')
@@ -226,7 +228,7 @@ class Run:
                 session.keep_alive()
                 for part in batch.micro_batches:
                     reseed(session.seed, batch.number, part.index, Purpose.EVALUATE)
-                    values = measure(part.data)
+                    values = measure(part.take())
                     if part.samples:
                         rows += [(k, float(v), part.samples) for k, v in values.items()]
         sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
