@@ -1,13 +1,15 @@
 """Show a swarm: its step, live peers, speed and loss, and what each peer gives.
 
-It only reads, and takes no part in training. Give it the address that a peer printed, or a
-peer's run folder.
+Give it the address that a peer printed, or a peer's run folder. It never trains. With --assist it
+takes a share of the averaging, which needs a good connection and no model, data or GPU.
 """
 
 import argparse
 import json
 import os
+import tempfile
 import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("peers", metavar="PEER", nargs="+", help="an address, or a run folder")
     parser.add_argument("--prefix", help="the swarm's prefix, if it has one of its own")
     parser.add_argument("--invitation", metavar="FILE", help="unless you started that peer")
+    parser.add_argument("--assist", action="store_true", help="help the peers to average")
+    parser.add_argument("--host", help="with --assist, the IP address to listen on (127.0.0.1)")
+    parser.add_argument("--port", type=int, help="with --assist, the port to listen on")
+    parser.add_argument("--announce", metavar="IP", help="with --assist, the address to give out")
     parser.add_argument("--every", metavar="S", type=float, default=5, help="seconds between looks")
     parser.add_argument("--once", action="store_true", help="look once, and exit")
     parser.add_argument("--json", action="store_true", help="print a JSON object for each look")
@@ -38,6 +44,8 @@ def run(args: argparse.Namespace) -> None:
     prefix = options.checked_prefix(args.prefix or recorded.get("prefix", options.DEFAULT_PREFIX))
     named = args.invitation or recorded.get("invitation")
     helpers.load_hivemind()
+    from surefoot.strategies.swarm.assistants import Assistant
+    from surefoot.strategies.swarm.identity import Identity
     from surefoot.strategies.swarm.members import known_invitation
     from surefoot.strategies.swarm.node import Node
 
@@ -45,17 +53,29 @@ def run(args: argparse.Namespace) -> None:
     if not (named or recorded):
         invitation = known_invitation(peers)
     output.show_notices()
-    reader = options.SwarmOptions(
-        peers, client_mode=True, timeout=_CONNECT_SECONDS, invitation=invitation
-    )
-    with Node(reader) as node:
+    given = options.SwarmOptions(peers, prefix, timeout=_CONNECT_SECONDS, invitation=invitation)
+    listening = {
+        "host": args.host or options.LOOPBACK,
+        "port": args.port,
+        "announce": args.announce,
+    }
+    own = options.SwarmOptions.of(**vars(given) | listening | {"client_mode": not args.assist})
+    with ExitStack() as stack:
+        identity = None
+        if args.assist:  # nobody joins by its address, so it has a new key each time
+            keys = stack.enter_context(tempfile.TemporaryDirectory())
+            identity = Identity.at(Path(keys) / "key")
+        node = stack.enter_context(Node(own, identity))
+        assistant = stack.enter_context(closing(Assistant(node))) if args.assist else None
         while True:
             records, present = node.read(f"{prefix}_metrics"), node.read(f"{prefix}_terms")
             view = metrics.overview(records or {}, present or ())
+            if assistant:
+                view["assisted"] = assistant.rounds
             print(json.dumps(view) if args.json else _described(view, prefix), flush=True)
             if args.once:
                 return
-            time.sleep(every)
+            (assistant.work if assistant else time.sleep)(every)
 
 
 def _known_of(peer: str) -> dict[str, Any]:
@@ -86,6 +106,8 @@ def _described(view: dict[str, Any], prefix: str) -> str:
         f"{_number(row['samples_per_second'], ',.1f'):>12}{_number(row['loss'], '.4g'):>10}"
         for row in view["peers"]
     ]
+    if "assisted" in view:
+        lines.append(f"  This one has helped with {counted(view['assisted'], 'step')}.")
     return "\n".join(lines) + "\n"
 
 

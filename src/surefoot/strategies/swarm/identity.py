@@ -23,8 +23,6 @@ class Identity:
     @classmethod
     def of(cls, folder: RunFolder, path: Path | None) -> "Identity":
         """The key at `path`, or else that of this run folder. A missing one is made."""
-        from hivemind.dht.crypto import RSASignatureValidator
-
         local = folder.local_path and folder.local_path.resolve()
         path = (path or _default_path(str(local or folder.location))).resolve()
         if local and path.is_relative_to(local):
@@ -32,6 +30,12 @@ class Identity:
                 f"The private key {path} would be inside the run folder, which gets copied and "
                 "shared. Give the strategy's option identity a path outside it."
             )
+        return cls.at(path)
+
+    @classmethod
+    def at(cls, path: Path) -> "Identity":
+        from hivemind.dht.crypto import RSASignatureValidator
+
         try:
             if not path.exists():
                 _generate(path)

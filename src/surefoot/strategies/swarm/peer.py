@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from surefoot.errors import TrainingError
 from surefoot.state.tensors import is_finite
+from surefoot.strategies.swarm.assistants import Calls, is_assistant
 from surefoot.strategies.swarm.averagers import Gradients, States, abandon
 from surefoot.strategies.swarm.compression import COMPRESSIONS
 from surefoot.strategies.swarm.helpers import Interrupted
@@ -52,6 +53,7 @@ class Round:
     drift: float = 0.0
     compressed: bool = False
     """Whether any of them sent 8 bits."""
+    assistants: int = 0
 
     @property
     def has_drifted(self) -> bool:
@@ -97,6 +99,7 @@ class Peer(hivemind.Optimizer):
         options = node.options
         flat = nn.Parameter(_placeholder(replica.parameters))
         self._sum = flat.grad = torch.zeros(flat.shape, dtype=flat.dtype, device=flat.device)
+        self._calls = Calls(node, run_id, flat.numel())
         buffers = replica.buffers()
         shared = {"request_timeout": options.matchmaking / 2}
         with self._undo as stack:
@@ -256,17 +259,19 @@ class Peer(hivemind.Optimizer):
         with averager.get_tensors() as (shared,):
             shared.copy_(mean)
         least, began = max(2, self._least), time.monotonic()
+        key, peers = replica.step << 16 | self._phase, len(tracker.expected()) + 1
         control = averager.begin_round(
-            replica.step << 16 | self._phase,
-            size=len(tracker.expected()) + 1,
+            key,
+            size=peers + self._calls.call(key, peers, least),
             least=least,
             weight=self._weight,
             note=[size.samples, replica.sketch()],
             gradient=list(size),
             compression=self._node.options.compression,
         )
-        members = self._outcome(control, least, self._node.options.timeout)
-        if members is None:
+        came = self._outcome(control, least, self._node.options.timeout) or {}
+        members = {peer_id: told for peer_id, told in came.items() if not is_assistant(told)}
+        if len(members) < least:
             tracker.look()
             self._failed_rounds += 1
             late = time.monotonic() - began >= self._node.options.timeout
@@ -276,6 +281,7 @@ class Peer(hivemind.Optimizer):
                 raise _NoStep  # someone died in the round, and the rest can meet again
             return None
         self._failed_rounds = 0
+        self._calls.note_round({peer_id.to_bytes() for peer_id in came})
         tracker.note_round(peer_id.to_bytes() for peer_id in members)
         with averager.get_tensors() as (shared,):
             if not is_finite(shared):
@@ -286,7 +292,8 @@ class Peer(hivemind.Optimizer):
         try:
             counts, sketches = zip(*(each["note"] for each in members.values()), strict=True)
             compressed = any(each.get("compression") == "8bit" for each in members.values())
-            return Round(len(members), sum(map(int, counts)), drift(sketches), compressed)
+            samples, assistants = sum(map(int, counts)), len(came) - len(members)
+            return Round(len(members), samples, drift(sketches), compressed, assistants)
         except (LookupError, TypeError, ValueError, OverflowError):
             return Round(len(members), size.samples)
 

@@ -287,6 +287,7 @@ class Swarm(Strategy):
             "swarm/peers": taken.peers,
             "swarm/samples": taken.samples,
             "swarm/drift": taken.drift,
+            **({"swarm/assistants": taken.assistants} if taken.assistants else {}),
             "peer/samples": mine.samples,
             "peer/samples_so_far": self._given["samples"],
             "peer/samples_per_second": record["samples_per_second"],
