@@ -8,6 +8,7 @@ from surefoot.integrations.experiments import weights
 from surefoot.integrations.hooks import subclass
 from surefoot.integrations.keywords import TakesKeywords
 from surefoot.integrations.transformers.hub import unpublished
+from surefoot.integrations.transformers.swarm import SwarmTraining
 from surefoot.integrations.transformers.train import Training
 
 __all__ = ["Trainer", "resumable"]
@@ -19,11 +20,13 @@ _Base = need("transformers", "transformers").Trainer
 class _Resumable(TakesKeywords):
     """Takes its parent's arguments. `train()` resumes the run in `folder`, if there is one."""
 
-    def __init__(self, *args: Any, deterministic: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, deterministic: bool = False, strategy: Any = None, **kwargs: Any
+    ) -> None:
         seeded = weights.draws_are_seeded()  # the parent is about to set a seed
         super().__init__(*args, **kwargs)
         self._surefoot = self._surefoot.with_options(deterministic=deterministic)
-        self._seeded = seeded
+        self._seeded, self._swarm = seeded, strategy
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
         with unpublished():
@@ -38,6 +41,9 @@ class _Resumable(TakesKeywords):
         if self.hp_search_backend is not None:  # type: ignore[attr-defined]
             warnings.warn("surefoot does not save or resume the trials of a search.", stacklevel=2)
             return train(resume_from_checkpoint, *args, **kwargs)
+        if self._swarm is not None:
+            peer = SwarmTraining(self, self._use_keywords(), self._swarm)
+            return peer.run(lambda: train(None, *args, **kwargs), resume_from_checkpoint)
         training = Training(self, self._use_keywords(), seeded=self._seeded)
         return training.run(lambda: train(None, *args, **kwargs), resume_from_checkpoint)
 
