@@ -7,6 +7,11 @@ import torch
 from support.gpus import host_waits, needs
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: too costly for CI, and run by scripts/test-gpu")
+    config.addinivalue_line("markers", "lapse: a resume in this test is meant not to be exact")
+
+
 def pytest_collection_modifyitems(items):
     """Those that fork go first: once a process has used CUDA, its forks cannot."""
     items.sort(key=lambda item: item.path.parent == Path(__file__).parent and _in_process(item))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from released.jobs import JOBS
 from support.command import surefoot
-from support.gpus import SIMULATED, needs
+from support.gpus import SIMULATED, needs, packages
 
 from surefoot.folder.folder import RunFolder
 
@@ -25,9 +25,18 @@ RECIPES = {
     "speech": f"--data inputs/speech {TINY} mel_bins=8",
     "weak-to-strong": "--data inputs/reviews.csv weak.model=inputs/gpt2 strong.model=inputs/gpt2",
 }
+EXTRAS = {
+    "lm pretrained": ["transformers>=5"],
+    "molecule": ["rdkit", "torchmetrics", "pyarrow"],
+    "protein": ["transformers>=5", "torchmetrics", "pyarrow"],
+    "speech": ["transformers>=5", "soundfile", "jiwer", "scipy"],
+    "weak-to-strong": ["transformers>=5", "pyarrow"],
+}
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=packages(*EXTRAS.get(name, ()))) for name in RECIPES]
+)
 def test_it_trains_and_predicts(tmp_path, monkeypatch, name):
     recipe = name.split()[0]
     # With real GPUs an import may start CUDA, which no later fork of this process could then use.

@@ -14,7 +14,7 @@ from support.distributed_scenarios import (
     train,
     trainer,
 )
-from support.gpus import WaitsByStep, host_waits, needs
+from support.gpus import WaitsByStep, host_waits, needs, packages
 from support.processes import Child
 from support.training import At, Crash
 from support.zero import zero
@@ -30,6 +30,7 @@ ENGINES = {
     "fsdp": [{"strategy": "fsdp"}, {"strategy": "fsdp", "activation_checkpointing": True}],
     "deepspeed": [{"strategy": zero(1)}, {"strategy": zero(3)}],
 }
+DEEPSPEED = packages("deepspeed>=0.20.3,<0.21")
 ON_GPU = {"device": "auto", "deterministic": True, "steps": 4, "save_every": 2}
 
 
@@ -41,7 +42,7 @@ def alone(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", pytest.param("deepspeed", marks=DEEPSPEED)])
 def test_it_trains_as_one_gpu_does_and_resumes_to_the_same_bits(tmp_path, alone, engine):
     def check(straight, resumed, **options):
         train(straight, "dropout", **options)
@@ -62,6 +63,7 @@ def test_it_trains_as_one_gpu_does_and_resumes_to_the_same_bits(tmp_path, alone,
     assert on_ranks(2, tmp_path, work) == [0, 1]
 
 
+@DEEPSPEED
 def test_zero_3_over_gloo_alone_is_refused(tmp_path):
     def work(rank):
         torch.distributed.init_process_group("gloo")
@@ -99,6 +101,7 @@ def test_how_often_a_step_under_ddp_waits(tmp_path):
     assert second == first | {"saving a frozen base": 1}  # only the first writes shared tensors
 
 
+@packages("hivemind")
 def test_a_peer_of_a_swarm_trains_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     folder = tmp_path / "run"

@@ -4,14 +4,17 @@ import contextlib
 
 import pytest
 import torch
-from support import modern
+from support.gpus import packages
 from support.training import At, Augmented, Crash, outcome, trainer
 
 import surefoot
 
 
+@packages("schedulefree", "torchmetrics")
 @pytest.mark.parametrize("name", ["lamb", "schedule-free"])
 def test_averaged_weights_resume_with_the_same_bits(tmp_path, device, name):
+    from support import modern
+
     options = {"device": device, "deterministic": True}
     modern.fit(tmp_path / "a", name, **options)
     for step in (8, 99):

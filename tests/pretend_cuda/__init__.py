@@ -82,6 +82,7 @@ for _name in (
 
 
 def _init_process_group(backend=None, *args, usual=dist.init_process_group, **kwargs):
+    backend = "cpu:gloo,cuda:gloo" if backend == "nccl" else backend
     return usual(backend and backend.replace("cuda:nccl", "cuda:gloo"), *args, **kwargs)
 
 

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import warnings
+from importlib import metadata
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 SIMULATED = os.environ.get("SUREFOOT_TEST_GPU") == "pretend"
 
@@ -15,6 +17,18 @@ def needs(gpus):
         torch.cuda.device_count() < gpus,
         reason=f"needs {gpus} GPU(s), and SUREFOOT_TEST_GPU=real or pretend",
     )
+
+
+def packages(*requirements):
+    """Skips without them. It imports none, as an import may start CUDA."""
+
+    def is_met(requirement):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            version = metadata.version(requirement.name)
+            return requirement.specifier.contains(version, prereleases=True)
+
+    missing = [each for each in requirements if not is_met(Requirement(each))]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
 
 
 def keep_busy(device):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from surefoot.arguments import choice, count, positive
-from surefoot.convert.weights import matching
+from surefoot.convert.weights import Match, matching
 from surefoot.data.seeds import make_libraries_repeat
 from surefoot.errors import SurefootError
 from surefoot.group.join import refuse_shared_gpus
@@ -173,12 +173,23 @@ def materialise_from(
     with matching(job.model, source, group=strategy.topology.world) as found:
         samples = {key: _sample(value) for key, value in found.values.items()}
         _refuse_untied(job.model, samples)
+        _refuse_mostly_unmatched(found.match)
         wrapped = strategy.materialise(module, replace(job, loaded=found.match.loaded))
         found.load()  # after sharding, so that each process reads only its own part
     match = found.match
     if strategy.topology.writes and (match.missing or match.mismatched or match.unused):
         log.warning("init_from does not fit the model exactly: %s", match)
     return wrapped, checksum(repr(sorted(samples.items())).encode())
+
+
+def _refuse_mostly_unmatched(match: Match) -> None:
+    """A new head, or adapters, leave a few over. Most are left by other names or another size."""
+    if min(len(match.missing), len(match.unused)) + len(match.mismatched) > len(match.loaded):
+        raise SurefootError(
+            f"Most of init_from does not fit the model, which would train from scratch: {match}\n"
+            "Build the model that those weights belong to. If these few are what you mean, call "
+            "surefoot.load_matching(model, source) and leave init_from out."
+        )
 
 
 def _sample(value: Stored) -> str:
