@@ -35,7 +35,7 @@ def test_state_on_a_gpu_comes_back_from_memory(tmp_path, monkeypatch):
 
     def work():
         train(tmp_path / "straight", "dropout", "single", **options)
-        memory = [os.memfd_create("copy") for _ in range(2)]
+        memory = [os.open(tmp_path / name, os.O_RDWR | os.O_CREAT) for name in "ab"]
         supervision.attach(supervision.Supervisor("job", 0, 1, 0.0, {}, memory, 1, lambda _: None))
         with pytest.raises(Crash):
             train(tmp_path / "run", "dropout", "single", callbacks=[At(4)], **options)

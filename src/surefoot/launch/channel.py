@@ -16,7 +16,7 @@ class Channel:
     def __init__(self, end: socket.socket) -> None:
         self.open = True
         self._end, self._unread = end, b""
-        self._sending = threading.Lock()
+        self._sending, self._asking = threading.Lock(), threading.Lock()
         end.setblocking(True)
 
     @classmethod
@@ -34,10 +34,11 @@ class Channel:
     def ask(self, message: dict[str, Any]) -> None:
         """Send a message, and wait until the other end has acted on it."""
         number, deadline = os.urandom(8).hex(), time.monotonic() + _ANSWER_SECONDS
-        self.send({**message, "number": number})
-        while self.open and wait([self.fileno()], deadline - time.monotonic()):
-            if {"number": number} in self.receive():
-                return
+        with self._asking:  # or one thread would take another's answer
+            self.send({**message, "number": number})
+            while self.open and wait([self.fileno()], deadline - time.monotonic()):
+                if {"number": number} in self.receive():
+                    return
 
     def answer(self, message: dict[str, Any]) -> None:
         self.send({"number": message["number"]})
