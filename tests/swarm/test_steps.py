@@ -118,3 +118,38 @@ def test_two_peers_step_by_the_weighted_mean_and_mend_their_drift(peers, tmp_pat
     ends = [surefoot.load_weights(tmp_path / name) for name in data]
     torch.testing.assert_close(*ends)
     assert ends[0]["seen"] == 4
+
+
+def test_a_batch_loss_sees_a_whole_batch(peers, tmp_path):
+    def spread(logits):
+        assert len(logits) == 12
+        return logits.var(0).sum()
+
+    def fit(name, **options):
+        loss = surefoot.BatchLoss(lambda model, batch: model(batch[0]), spread)
+        job = trainer(tmp_path / name, loss, plain, batch_size=12, micro_batch_size=5, **options)
+        job.fit(samples(12, 0), steps=3)
+
+    assert peers.fork(fit, "swarm", strategy="swarm").wait() == 0
+    fit("single")
+    assert dict(logged(tmp_path / "swarm")) == pytest.approx(
+        dict(logged(tmp_path / "single")), 1e-3
+    )
+
+
+def test_a_joiner_with_another_peers_stream_is_stopped(peers, tmp_path):
+    def fit(name, seed, steps, **swarm):
+        strategy = {"name": "swarm", "min_peers": 2, "matchmaking": 1, **swarm}
+        stream = iter(samples(10**5, seed))
+        job = trainer(tmp_path / name, cross_entropy, plain, batch_size=4, strategy=strategy)
+        job.fit(stream, steps=steps)
+
+    def twin():
+        with pytest.raises(surefoot.SurefootError, match="reads the same stream"):
+            fit("twin", 0, 10**4, peers=address)
+
+    peers.fork(fit, "a", 0, 10**4)
+    address = peers.address("a")
+    assert peers.fork(twin).wait() == 0
+    peers.fork(fit, "b", 1, 10**4, peers=address)
+    peers.until(lambda: len(peers.log("b")) > 5)

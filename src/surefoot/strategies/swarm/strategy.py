@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.data import Batch, MicroBatch, Target
+from surefoot.data.nested import digest
 from surefoot.errors import SurefootError
 from surefoot.strategies.base import Strategy
 from surefoot.strategies.swarm import options as defaults
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
     from surefoot.strategies.swarm.peer import Peer, Round
 
 log = logging.getLogger("surefoot")
+
+_COMPARED_BATCHES = 4
 
 
 class Swarm(Strategy):
@@ -82,6 +85,7 @@ class Swarm(Strategy):
         self._given = {"samples": 0}
         self._contribution = Contribution()
         self._gradient_norm = 0.0
+        self._opening: list[str] | None = None  # digests of a stream's first batches
 
     # Setting up
 
@@ -92,8 +96,6 @@ class Swarm(Strategy):
                     f"{name} needs a run that repeats, and a swarm's steps depend on who is there "
                     "at the time. Leave it out, or use another strategy."
                 )
-        if job.batch_loss:
-            log.warning("In a swarm, a BatchLoss sees this peer's local batch, not the whole step.")
         self._job = job
         return super().materialise(module, job)
 
@@ -113,10 +115,12 @@ class Swarm(Strategy):
         loading = fit.loading
         if loading.max_tokens is not None:
             loading = replace(loading, batch_size=None)
-        elif loading.batch_size and loading.micro_batch_size:
+        elif loading.batch_size and loading.micro_batch_size and not self._job.batch_loss:
+            # A BatchLoss must see a whole batch, so its local batch stays one, in micro-batches.
             size = min(loading.batch_size, loading.micro_batch_size)
             loading = replace(loading, batch_size=size, micro_batch_size=None)
         started = super().start(replace(fit, loading=loading, seed=self._identity.seed(fit.seed)))
+        self._opening = [] if started.data.get("stream") else None
         self._target, data = self._plan(fit.target, started.data, loading.batch_size)
         return replace(started, target=self._target, data=data, conditions={"repeatable": False})
 
@@ -236,7 +240,33 @@ class Swarm(Strategy):
     def micro_batches(self, trainable: Trainable, batch: Batch) -> Iterator[MicroBatch]:
         if trainable is not self._trainable:
             self._trainable, self._contribution = trainable, Contribution()
+        if self._opening is not None and self._peer is not None:
+            with self._until_stopped():
+                self._compare_streams(self._opening, batch)
         return super().micro_batches(trainable, batch)
+
+    def _compare_streams(self, opening: list[str], batch: Batch) -> None:
+        """No seed reorders a stream, so peers that share one would train on the same samples."""
+        if (batch.epoch, batch.number) != (0, len(opening)):
+            self._opening = None  # a restarted peer was compared when it was new
+            return
+        opening.append(digest([part.data for part in batch.micro_batches]))
+        if len(opening) < _COMPARED_BATCHES:
+            return
+        if len(set(opening)) == 1:  # batches that are all alike show nothing
+            self._opening = None
+            return
+        key, mine = f"{self._options.prefix}_streams", opening[:_COMPARED_BATCHES]
+        if len(opening) == _COMPARED_BATCHES:
+            self._node.post(key, mine, self._options.silence, renew_for=math.inf)
+        if len(opening) == 4 * _COMPARED_BATCHES:  # by now, one that began with it has posted too
+            self._opening = None
+        others = (self._node.read(key) or {}).items() if self._options.peers else ()
+        if any(who != self._identity.owner and theirs == mine for who, theirs in others):
+            raise SurefootError(
+                "Another peer reads the same stream as this one, so the swarm would train on each "
+                "sample twice. Give each peer its own part of it, or its own seed for the shuffle."
+            )
 
     def update(self, trainable: Trainable, gradient: Gradient) -> Update:
         """Hand the gradient to the swarm, which leaves out outliers and clips the mean."""
