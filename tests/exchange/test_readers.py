@@ -8,7 +8,6 @@ from torch import nn
 import surefoot
 from surefoot.errors import Damage
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.reader import Reader
 from surefoot.folder.stages import write_stages
 from surefoot.folder.verify import verify
 
@@ -63,7 +62,7 @@ def moves_on_after(monkeypatch, owner, method, folder):
 
 @pytest.mark.parametrize("read", READERS)
 @pytest.mark.parametrize(
-    ("owner", "method", "step"), [(RunFolder, "resolve", 3), (Reader, "verify", 2)]
+    ("owner", "method", "step"), [(RunFolder, "resolve", 3), (RunFolder, "reader", 2)]
 )
 def test_a_checkpoint_is_pruned_under_its_reader(tmp_path, monkeypatch, read, owner, method, step):
     train(tmp_path / "run", 2)
@@ -83,6 +82,16 @@ def test_verify_passes_over_a_pruned_checkpoint(tmp_path, monkeypatch, method):
     train(tmp_path, 2)
     moves_on_after(monkeypatch, RunFolder, method, tmp_path)
     assert not verify(tmp_path).damage
+
+
+@pytest.mark.parametrize("read", READERS)
+def test_a_changed_byte_is_still_reported(tmp_path, read):
+    train(tmp_path / "run", 2)
+    for file in (tmp_path / "run").rglob("*.safetensors"):
+        file.write_bytes(file.read_bytes().replace(torch.tensor(2.0).numpy().tobytes(), b"1111"))
+    with pytest.raises(Damage, match="checksum"):
+        read(tmp_path / "run", tmp_path)
+    assert not (tmp_path / "w.safetensors").exists()
 
 
 @pytest.mark.parametrize("read", READERS)

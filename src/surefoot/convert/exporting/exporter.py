@@ -81,6 +81,12 @@ def export(
         kind = _format(format, name, path, model or publisher.folder)
         _check_vacant(path, kind, overwrite, run)
         with held(run, *manifests) as view, _placed(path) as partial:
+            notes = {**publisher.notes, **info}
+            as_saved = (
+                kind == "safetensors" and len(manifests) == 1 and not (fp32 or publisher.merge)
+            )
+            if as_saved and selection.copy(view, manifests[0], entry, partial, notes):
+                return manifests, path, kind
             weights, absent = selection.read(view, manifests, entry, partial.parent, fp32=fp32)
             if absent:
                 _note_absent(len(absent), run, model if kind == "folder" else None)
@@ -92,7 +98,7 @@ def export(
             elif kind == "torch":
                 formats.write_torch(partial, weights, info)
             else:
-                formats.write_safetensors(partial, weights, {**publisher.notes, **info})
+                formats.write_safetensors(partial, weights, notes)
             del weights  # NFS would keep their file, and with it the scratch folder
         return manifests, path, kind
 

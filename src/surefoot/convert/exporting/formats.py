@@ -1,20 +1,23 @@
 """Writing weights as safetensors, as a torch file, or as a folder for transformers or PEFT."""
 
 import json
+import math
 import mmap
 import re
 import tempfile
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
+import xxhash
 from torch import Tensor
 
 from surefoot.convert import pretrained
 from surefoot.errors import SurefootError
-from surefoot.state.tensors import raw
+from surefoot.state.tensors import DTYPE_NAMES, Stored, raw
 
 Weights = Mapping[str, Tensor]
 
@@ -23,14 +26,55 @@ INFO = "info.json"
 K = TypeVar("K")
 
 _ALIGNMENT = 64
+_BUFFER_BYTES = 1 << 20
 
 
 def write_safetensors(path: Path, weights: Weights, info: Mapping[str, Any]) -> None:
     # The format has no ties. With a copy under each name, the file still loads strictly.
     first = {tensor.data_ptr(): key for key, tensor in weights.items()}
     own = {key: t if first[t.data_ptr()] == key else t.clone() for key, t in weights.items()}
+    safetensors.torch.save_file(own, path, _metadata(info))
+
+
+def stream_safetensors(path: Path, tensors: Mapping[str, Stored], info: Mapping[str, Any]) -> bool:
+    """Copy saved tensors as they are, through one small buffer.
+
+    Returns whether every byte had a checksum, and matched it.
+    """
+    # Wide types first keep every tensor aligned, for readers that map the file.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    header: dict[str, Any] = {"__metadata__": _metadata(info)}
+    offset = 0
+    for key, each in ordered:
+        end = offset + math.prod(each.shape) * each.dtype.itemsize
+        dtype = DTYPE_NAMES[each.dtype]
+        header[key], offset = (
+            {"dtype": dtype, "shape": each.shape, "data_offsets": (offset, end)},
+            end,
+        )
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    buffer = torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device="cpu")
+    sound = True
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for _, each in ordered:
+            assert each.fill is not None
+            room, count = buffer.view(each.dtype), math.prod(each.shape)
+            cuts = sorted({0, count, *(end for piece in each.checksums for end in piece)})
+            for first, last in pairwise(cuts):
+                digest = xxhash.xxh3_128()
+                for start in range(first, last, len(room)):
+                    each.fill(start, part := room[: last - start])
+                    digest.update(data := raw(part))
+                    file.write(data)
+                sound &= digest.hexdigest() == each.checksums.get((first, last))
+    return sound
+
+
+def _metadata(info: Mapping[str, Any]) -> dict[str, str]:
     text = {key: v if isinstance(v, str) else json.dumps(v) for key, v in info.items()}
-    safetensors.torch.save_file(own, path, {"format": "pt", **text})
+    return {"format": "pt", **text}
 
 
 def write_torch(path: Path, weights: Weights, info: Mapping[str, Any]) -> None:

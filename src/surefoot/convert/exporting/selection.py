@@ -1,6 +1,6 @@
 """The weights to export: one checkpoint's, or the mean of several."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint.disk import open_entries
-from surefoot.convert.exporting.formats import paged
+from surefoot.convert.exporting.formats import paged, stream_safetensors
 from surefoot.convert.weights import pick
 from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
@@ -72,6 +72,21 @@ def read(
             )
         tensors = paged(makers, scratch)
     return {key: tensors[record] for key, record in records.items()}, absent
+
+
+def copy(
+    folder: RunFolder, manifest: Manifest, entry: str, path: Path, info: Mapping[str, Any]
+) -> bool:
+    """Write one checkpoint's weights straight to a safetensors file, if it holds them all."""
+    with open_entries(folder, manifest) as entries:
+        saved = pick(entries, entry, folder.location)
+        tensors = {key: each for key, each in saved.items() if isinstance(each, Stored)}
+        if not tensors or any(each.fill is None for each in tensors.values()):
+            return False
+        if not stream_safetensors(path, tensors, info):
+            # This names the damage, or clears tensors that were saved in another order.
+            folder.verify(manifest)
+    return True
 
 
 def _mean(versions: list[Stored], fp32: bool) -> Tensor:
