@@ -26,6 +26,8 @@ NAMES = (
     "kills",
     "copies",
     "corpus",
+    "loading",
+    "export",
     "s3",
     "ranks",
 )

@@ -60,6 +60,12 @@ def tree_map(change: Callable[[Any], Any], value: Any, is_leaf: Callable[[Any], 
     return _pytree.tree_map(change, value, is_leaf=is_leaf)
 
 
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors and other objects hold a tensor's memory, the tensor itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # less the object just made
+
+
 def tree_leaves(value: Any) -> list[Any]:
     """The leaves that FSDP finds in a module's output, as it uses this same function."""
     return _pytree.tree_leaves(value)

@@ -39,8 +39,12 @@ def open_loader(
     training: bool,
     *,
     dealt: bool = False,
+    own_part: bool = False,
 ) -> Feed:
-    """A loader that is `dealt` draws one order on every process, and keeps its own share of it."""
+    """A loader that is `dealt` draws one order on every process, and keeps its own share of it.
+
+    `own_part` says that each process has a data set of its own.
+    """
     dataset: Any = loader.dataset
     sampler: Any = loader.sampler
     batches: Any = loader.batch_sampler
@@ -76,7 +80,7 @@ def open_loader(
 
     if training:
         mark_splits(dataset, _names_a_part(layers(sampler)[-1], dataset))
-    own_part = differs_between_processes(dataset, group, sampler)
+    own_part = own_part or differs_between_processes(dataset, group, sampler)
     if not training and _is_shuffle(sampler) and len(sampler) == len(dataset):
         sampler = SequentialSampler(dataset)
     if width is not None:
@@ -115,6 +119,20 @@ def differs_between_processes(dataset: Any, group: Group, sampler: Any = None) -
         list(sampler[:8]) if isinstance(sampler, list | range) else None,
     )
     return any(theirs != mine for theirs in group.gather(mine))
+
+
+def hold_other_samples(feed: Feed, group: Group) -> bool:
+    """Whether a feed that shares one data set out was given another on each process.
+
+    Parts that were cut by hand may well have one length, and only their content tells them apart.
+    """
+    if group.size == 1 or not (isinstance(feed, PlannedFeed) or getattr(feed, "deals", False)):
+        return False
+    described = feed.describe()
+    everyone = group.gather([described.get(key) for key in ("batch", "content", "columns")])
+    batches = {batch for batch, *_ in everyone}
+    # A batch is the better witness: a data set's lists may hold paths that differ between nodes.
+    return len(batches if None not in batches else {tuple(rest) for _, *rest in everyone}) > 1
 
 
 def _names_a_part(sampler: Any, dataset: Any) -> bool:

@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+import marshal
 from collections import UserDict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import MemberDescriptorType
 from typing import Any
 
@@ -15,12 +17,24 @@ from xxhash import xxh3_64
 from surefoot import _torch
 
 _SCALARS = frozenset({int, float, bool, str, bytes, type(None)})
+_NUMBERS = (int, float)
+_LARGE_BYTES = 2**16
 _LOCATIONS = ("__url__", "__local_path__")
 """Where webdataset found a sample, which changes when the same shards are staged again."""
 
 
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     """New containers of the same types, with `change` applied to what is not a container."""
+
+    # The usual containers, without the cost of torch's general walk.
+    if type(value) is list:
+        return value.copy() if _holds_numbers(value) else [map_leaves(change, v) for v in value]
+    if type(value) is dict:
+        return {key: map_leaves(change, item) for key, item in value.items()}
+    if type(value) in _SCALARS:
+        return value
+    if type(value) is torch.Tensor:
+        return change(value)
 
     def visit(leaf: Any) -> Any:
         """Opens the containers that torch takes for leaves."""
@@ -44,6 +58,16 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
 
     # A PackedSequence is a tuple that must move as a whole: its batch sizes stay on the CPU.
     return _torch.tree_map(visit, value, is_leaf=lambda item: isinstance(item, PackedSequence))
+
+
+def _holds_numbers(values: list[Any]) -> bool:
+    """Whether it has only Python's numbers, as a list of token ids does."""
+    if not values or type(values[0]) not in _NUMBERS:
+        return False
+    try:
+        return type(sum(values)) in _NUMBERS  # several times faster than asking each for its type
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
 
 
 def to_device(batch: Any, device: torch.device | str) -> Any:
@@ -116,6 +140,43 @@ def digest(value: Any) -> str:
 
     add(value)
     return hasher.hexdigest()
+
+
+def owned(make: Callable[[], Any]) -> Any:
+    """As `copied(make())`, but a large tensor whose memory nothing else holds is not copied."""
+    large = []
+
+    def take(leaf: Any) -> Any:
+        plain = type(leaf) is torch.Tensor and leaf.layout is torch.strided and not leaf.is_nested
+        if not (plain and leaf.nbytes >= _LARGE_BYTES and not leaf.requires_grad):
+            return copied(leaf) if isinstance(leaf, torch.Tensor | np.ndarray) else leaf
+        large.append(leaf.data)  # another tensor on that memory, which only this batch holds
+        return large[-1]
+
+    batch = map_leaves(take, make())
+    for tensor in large:
+        # Memory that cannot be resized is lent, as by a NumPy array or a mapped file.
+        is_own = tensor.untyped_storage().resizable() and _torch.storage_users(tensor) == 1
+        if not (is_own and tensor.is_contiguous()):
+            tensor.data = tensor.clone()
+    return batch
+
+
+def quick_digest(value: Any) -> str:
+    """Another hash than `digest`'s, which takes lists of numbers whole and not one at a time."""
+
+    def packed(item: Any) -> Any:
+        if isinstance(item, dict | UserDict):
+            return {key: packed(each) for key, each in item.items()}
+        if type(item) not in (list, tuple) or not item:
+            return item
+        first = item[0][0] if type(item[0]) is list and item[0] else item[0]
+        if type(first) in _NUMBERS:
+            with suppress(ValueError):  # it holds a tensor or another object too
+                return marshal.dumps(item, 2)  # later versions depend on which objects are shared
+        return [packed(each) for each in item]
+
+    return digest(packed(value))
 
 
 def sample_digest(sample: Any) -> str:

@@ -12,18 +12,24 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from surefoot.data.feed import Batch, Cursor, Feed, Loading
-from surefoot.data.loaders import differs_between_processes, open_loader
+from surefoot.data.loaders import differs_between_processes, hold_other_samples, open_loader
 from surefoot.data.mix import mark_splits
 from surefoot.data.permutation import Indices
 from surefoot.data.planned import PlannedFeed
 from surefoot.data.prefetch import PrefetchingFeed
-from surefoot.data.prepared import open_prepared
+from surefoot.data.prepared import as_iterated, iterates_its_own_way, open_prepared
 from surefoot.data.streams import StreamFeed
 from surefoot.data.workers import Crew
 from surefoot.errors import SurefootError
 from surefoot.group import Group
 
 log = logging.getLogger("surefoot")
+
+_OTHER_DATA = (
+    "The processes hold data sets of different lengths or splits, or with other samples. Give each "
+    "the whole data set, with anything random in its making seeded alike, and surefoot shares it "
+    "out; or wrap each process's own part in a DataLoader."
+)
 
 
 def open_feed(data: Any, loading: Loading, seed: int, group: Group) -> Feed:
@@ -57,7 +63,12 @@ def _open(data: Any, loading: Loading, seed: int, group: Group, *, training: boo
     if (prepared := open_prepared(data, loading, seed, group, training)) is not None:
         return prepared
     if isinstance(data, DataLoader):
-        return open_loader(data, loading, seed, group, training)
+        feed = open_loader(data, loading, seed, group, training)
+        if iterates_its_own_way(data):
+            return as_iterated(data, feed, seed, group, training)
+        if training and hold_other_samples(feed, group):
+            return open_loader(data, loading, seed, group, training, own_part=True)
+        return feed
     stream = _is_stream(data)
     if stream and (loading.lengths is not None or loading.max_tokens is not None):
         raise SurefootError(
@@ -85,15 +96,14 @@ def _open(data: Any, loading: Loading, seed: int, group: Group, *, training: boo
         crew = Crew(min(loading.workers, 1), loading.persistent, 2 * max(loading.workers, 1))
         return StreamFeed(data, loading, crew, seed, group, training)
     if differs_between_processes(data, group):
-        raise SurefootError(
-            "The processes hold data sets of different lengths or splits. Give each the whole "
-            "data set, with any random split seeded alike, and surefoot shares it out; or wrap "
-            "each process's own part in a DataLoader."
-        )
+        raise SurefootError(_OTHER_DATA)
     if training:
         mark_splits(data)
     crew = Crew(loading.workers, loading.persistent)
-    return PlannedFeed(data, loading, crew, seed, group, training)
+    feed = PlannedFeed(data, loading, crew, seed, group, training)
+    if training and hold_other_samples(feed, group):
+        raise SurefootError(_OTHER_DATA)
+    return feed
 
 
 def _is_stream(data: Any) -> bool:

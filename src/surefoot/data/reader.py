@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from surefoot.data.carryover import Carried, Carryover
 from surefoot.data.feed import Loading
-from surefoot.data.nested import digest, rows, sample_digest
+from surefoot.data.nested import digest, quick_digest, rows, sample_digest
 from surefoot.data.plan import share, split
 from surefoot.data.seeds import Purpose, global_states, reseed_in_epoch
 from surefoot.data.source import collate, set_epoch
@@ -49,6 +49,10 @@ class Start(NamedTuple):
     """Whether there are other readers to compare the epoch's first samples with."""
     deal: tuple[int, int] | None
     """A rank and a process count: read all processes' samples, and keep that rank's."""
+    quick: bool
+    """Which of the two digests the epoch's checksum is made of."""
+    passed: int
+    """So many chunks are only read to be compared, and are not trained on."""
 
 
 Chunk = tuple[list[tuple[Any, int]], Mark]
@@ -101,7 +105,7 @@ class Reader:
         self.rewind()
 
     def _read(self, epoch: int, start: Start) -> Iterator[Chunk]:
-        mark, index, jumps, compared, deal = start
+        mark, index, jumps, compared, deal, quick, passed = start
         self._wanted = self._width or 1
         if deal is not None:
             self._wanted = self._loading.batch_size or deal[1]
@@ -115,14 +119,18 @@ class Reader:
                 # Before collate_fn, which may change them at random.
                 samples = list(map(sample_digest, items[: 1 if deal else max(left, 0)]))
                 mine = items if deal is None else [items[i] for i in share(len(items), *deal)]
-                parts = [] if done and self._loading.drop_last else self._collate(mine)
+                parts = (
+                    []
+                    if done and self._loading.drop_last
+                    else self._collate(mine, mark["batches"] >= passed)
+                )
                 mark = Mark(
                     batches=mark["batches"] + 1,
                     done=done,
                     state={} if self._drew_ahead and not done else self._state(iterator),
                     carried=carried,
                     left=self.carryover.capture() if done else {},
-                    digest=digest(parts) if self._training else "",
+                    digest=(quick_digest if quick else digest)(parts) if self._training else "",
                     samples=samples,
                 )
                 if done and self._stateful and self._training:
@@ -186,8 +194,11 @@ class Reader:
             self._drew_ahead = global_states() != before
         return items
 
-    def _collate(self, items: list[Any]) -> list[tuple[Any, int]]:
+    def _collate(self, items: list[Any], used: bool) -> list[tuple[Any, int]]:
         collate_fn = self._loading.collate_fn
+        if collate_fn is not None and self._width and not used:  # so it needs no copy
+            parts = split(items, self._loading.micro_batch_size)
+            return [(collate_fn(part), len(part)) for part in parts if part]
         if self._width is None:
             batches = [collate(item, collate_fn) for item in items]
             return [(batch, rows(batch)) for batch in batches]

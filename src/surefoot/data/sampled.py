@@ -66,6 +66,8 @@ class SampledFeed(Feed):
         self._training = training
         self._batched = batched
         self._sharded = sharded and group.size > 1
+        self.deals = not sharded
+        """Whether it takes all processes to have one data set."""
         self._per_step = 1 if self._sharded else group.size
         self._workers: Workers | None = None
         self._pending = False  # Whether workers may hold answers that nobody will ask for.

@@ -16,7 +16,7 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from surefoot.data.nested import copied
+from surefoot.data.nested import owned
 from surefoot.data.permutation import Indices
 from surefoot.data.seeds import Purpose, reseed, reseed_in_epoch
 from surefoot.errors import SurefootError
@@ -70,7 +70,7 @@ def collate(samples: Any, collate_fn: Collate | None) -> Any:
     if collate_fn is not None:
         # It may pass samples through. Changing those would change later epochs, but only
         # until the next resume, and only without workers.
-        return copied(collate_fn(samples))
+        return owned(lambda: collate_fn(samples))
     try:
         return _stack(samples)
     except (RuntimeError, TypeError, ValueError) as error:

@@ -69,6 +69,7 @@ class StreamFeed(Feed):
         self._marks: list[Mark] = []
         self._started = False
         self._dealt = False
+        self._quick, self._passed = True, 0  # as in `Start`
         self._heads: list[list[str]] = []  # digests of each reader's first samples in the epoch
         self._reached: Cursor | None = None  # where the stream stands, once it has been read
         self._sought: tuple[Cursor, Batch, Generator[Batch, None, None]] | None = None
@@ -132,6 +133,10 @@ class StreamFeed(Feed):
                 "batched map() cannot.",
             )
         self._dealt = bool(self._marks_at(cursor) and cursor.stream.get("dealt"))
+        # An epoch that an earlier release began keeps its kind of checksum.
+        self._quick = not (cursor.batch and cursor.stream) or bool(cursor.stream.get("quick"))
+        size = self._loading.batch_size
+        self._passed = (cursor.sample or 0) // size // self._readers if replays and size else 0
         jumps = cursor.batch > 0 or (self._reached is not None and self._reached is not cursor)
         origin = passed = cursor if seeks else self._epoch_start(cursor)
         seen, used, ended = 0, False, False
@@ -245,6 +250,7 @@ class StreamFeed(Feed):
             "readers": list(marks),
             "checksum": checksum,
             "split": self._loading.micro_batch_size,
+            "quick": self._quick,
             **({"dealt": True} if self._dealt else {}),
         }
 
@@ -325,7 +331,7 @@ class StreamFeed(Feed):
         # The same seeds keep a stream that is dealt out the same on every process.
         index = reader if self._dealt or self._same_seeds else rank * self._readers + reader
         deal = (rank, size) if self._dealt else None
-        start = Start(mark, index, jumps, size * self._readers > 1, deal)
+        start = Start(mark, index, jumps, size * self._readers > 1, deal, self._quick, self._passed)
         first, more = (epoch, start), (epoch, None)
         if self._crew.count == 0:
             return _from_reader(self._reader, first, more)
