@@ -167,6 +167,11 @@ def rendezvous_handlers() -> dict[str, Callable[..., Any]]:
     return sys.modules["torch.distributed.rendezvous"]._rendezvous_handlers
 
 
+def process_groups() -> list[Any]:
+    """All that this process is a member of."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
 def collectives_entered(group: Any) -> int:
     """Counted inside torch, so it covers every engine's collectives and the user's own."""
     with contextlib.suppress(AttributeError, RuntimeError):  # a backend that does not count

@@ -8,9 +8,11 @@ class Kind(Enum):
     INEXACT = auto()
     """This run is no longer what an unbroken one would be. Every process finds it together."""
     LAPSE = auto()
-    """A resume would lose something, or there are signs that one did."""
+    """The script gives a wrong result, now or after a resume."""
+    DOUBT = auto()
+    """A sign of either, which a sound program can give too."""
     MISTAKE = auto()
-    """The script does not do what its author most likely means."""
+    """The weights are right, but the script does not do what its author most likely means."""
     NOTE = auto()
     """The result is right, and the user may want to know how it came about."""
 

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import warnings
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -61,7 +62,12 @@ def test_a_kill_right_after_the_recorded_step_is_checked(tmp_path):
     assert verdict(tmp_path) == {"step": 9, "same": True}
 
 
-def test_a_clean_stop_is_unchecked_and_takes_no_further_step(tmp_path):
+@pytest.fixture
+def slow_steps(monkeypatch):
+    monkeypatch.setattr("surefoot.run.checks._LONGEST_EXTRA_STEP_SECONDS", 0)
+
+
+def test_a_stop_after_a_slow_step_takes_no_further_one(tmp_path, slow_steps):
     seen = []
     with pytest.raises(surefoot.Stopped):
         Job().train(tmp_path, lambda run: (seen.append(run.step), terminate(run)))
@@ -69,17 +75,17 @@ def test_a_clean_stop_is_unchecked_and_takes_no_further_step(tmp_path):
     assert (seen[-1], checks(tmp_path)) == (5, [])
     assert "failures" not in RunFolder(tmp_path).read_info()
     assert events(tmp_path, "resume")[0]["check"] == "unchecked"
-    assert "clean stop" in verdict(tmp_path)["unchecked"]
+    assert "no record" in verdict(tmp_path)["unchecked"]
 
 
 @pytest.mark.lapse
 @pytest.mark.parametrize("same", [True, False])
-def test_the_step_after_an_unchecked_resume_is_recorded(tmp_path, same):
+def test_the_step_after_an_unchecked_resume_is_recorded(tmp_path, same, slow_steps):
     with pytest.raises(surefoot.Stopped):
         Job().train(tmp_path, terminate)
     with pytest.raises(Crash):
         Job().train(tmp_path, lambda run: crash(run, 7))
-    with warnings.catch_warnings(action="error" if same else "ignore", category=RuntimeWarning):
+    with nullcontext() if same else pytest.raises(surefoot.SurefootError):
         (Job() if same else changed()).train(tmp_path)
     assert checks(tmp_path) == [(7, same)]
 
@@ -108,33 +114,36 @@ def on_batches(folder, data, crash_at=None, **loading):
 def test_a_batch_of_the_users_own_class_counts_by_its_tensors(tmp_path, kind, shift):
     with pytest.raises(Crash):
         on_batches(tmp_path, list(torch.eye(8)), 6, collate_fn=kind)
-    with warnings.catch_warnings(action="ignore"):
-        on_batches(tmp_path, list(torch.eye(8) + shift), collate_fn=kind)
+    with suppress(surefoot.SurefootError):
+        on_batches(
+            tmp_path,
+            list(torch.eye(8)),
+            collate_fn=lambda rows: kind([*(rows[0] + shift, rows[1])]),
+        )
     assert verdict(tmp_path).get("first") == ("batch" if shift else None)
 
 
-@pytest.mark.lapse
-def test_a_scratch_path_in_the_batch_is_named_as_a_cause(tmp_path):
+def test_a_scratch_path_in_the_batch_is_no_difference(tmp_path):
     with pytest.raises(Crash):
-        on_batches(tmp_path, ["/scratch/1"] * 8, 6)
-    with pytest.warns(RuntimeWarning, match="state is the same.*scratch path"):
-        on_batches(tmp_path, ["/scratch/2"] * 8)
+        on_batches(tmp_path, ["/scratch/1/a.wav"] * 8, 6)
+    on_batches(tmp_path, ["/scratch/2/a.wav"] * 8)
+    assert checks(tmp_path) == [(5, True)]
 
 
-def test_a_strict_stop_takes_one_step_for_its_record_alone(tmp_path):
+def test_a_clean_stop_takes_one_step_for_its_record_alone(tmp_path):
     seen = []
     with pytest.raises(surefoot.Stopped) as stop:
-        Job().train(tmp_path, lambda run: (seen.append(run.step), terminate(run)), strict=True)
+        Job().train(tmp_path, lambda run: (seen.append(run.step), terminate(run)))
     assert (stop.value.code, seen[-1], kept(tmp_path)[-1]) == (143, 6, 6)
     assert lines(tmp_path)[-1]["step"] == events(tmp_path, "stop")[0]["step"] == 6
-    Job().train(tmp_path, strict=True)
+    Job().train(tmp_path)
     assert checks(tmp_path) == [(7, True)]
 
 
 @pytest.mark.parametrize("stop_at", [3, 6, 11])
-def test_strict_stops_of_a_trainer_end_on_the_same_bits(tmp_path, stop_at):
+def test_clean_stops_of_a_trainer_end_on_the_same_bits(tmp_path, stop_at):
     def fit(folder, *callbacks):
-        job = trainer(folder, callbacks=callbacks, strict=True, best="min:loss", eval_every=4)
+        job = trainer(folder, callbacks=callbacks, best="min:loss", eval_every=4)
         job.fit(Augmented(), Augmented(8), epochs=2)
 
     fit(tmp_path / "a")
@@ -147,13 +156,13 @@ def test_strict_stops_of_a_trainer_end_on_the_same_bits(tmp_path, stop_at):
 
 
 @pytest.mark.lapse
-def test_a_strict_error_repeats_until_its_cause_is_gone(tmp_path):
+def test_a_failed_check_stops_the_run_until_its_cause_is_gone(tmp_path):
     crashed(tmp_path)
     for _ in range(2):
         with pytest.raises(surefoot.SurefootError, match=r"What differs: model/0\.weight, optim"):
-            changed().train(tmp_path, strict=True)
+            changed().train(tmp_path)
         assert verdict(tmp_path)["same"] is False
-    Job().train(tmp_path, strict=True)
+    Job().train(tmp_path)
     assert checks(tmp_path) == [(9, False), (9, False), (9, True)]
     assert verdict(tmp_path)["same"] is True
 
@@ -162,13 +171,14 @@ def test_a_strict_error_repeats_until_its_cause_is_gone(tmp_path):
 def test_a_difference_that_was_trained_on_stays_the_verdict(tmp_path):
     crashed(tmp_path)
     with pytest.warns(RuntimeWarning, match="replay of step 9"), pytest.raises(Crash):
-        changed().train(tmp_path, lambda run: crash(run, 14))
+        changed().train(tmp_path, lambda run: crash(run, 14), strict=False)
     changed().train(tmp_path)
     assert checks(tmp_path) == [(9, False), (13, True)]
     assert (verdict(tmp_path)["step"], verdict(tmp_path)["same"]) == (9, False)
 
 
-def test_a_restore_that_differs_is_level_3_and_a_strict_error(tmp_path):
+@pytest.mark.lapse
+def test_a_restore_that_differs_stops_the_run_or_is_level_3(tmp_path):
     class Forgetful:
         def __init__(self):
             self.count = 0
@@ -186,10 +196,11 @@ def test_a_restore_that_differs_is_level_3_and_a_strict_error(tmp_path):
         return job
 
     crashed(tmp_path, job())
-    with pytest.raises(surefoot.SurefootError, match=r"was saved: counter/count.*strict=True"):
-        job().train(tmp_path, strict=True)
-    with pytest.warns(RuntimeWarning, match="not what was saved"):
+    with pytest.raises(surefoot.SurefootError, match=r"was saved: counter/count.*surefoot accept"):
         job().train(tmp_path)
+    with pytest.warns(RuntimeWarning, match="not what was saved"):
+        job().train(tmp_path, strict=False)
+    assert surefoot.status(tmp_path)["caveat"] == "failed its check at step 9"
     assert [each["level"] for each in events(tmp_path, "resume")] == [3]
 
 
@@ -241,7 +252,7 @@ def test_a_lapse_on_one_process_stops_them_all(tmp_path):
     def resumed(folder, spoiled):
         def train(again):
             own = {"total": 0}
-            with surefoot.Run(folder, {"own": own}, save_every=4, strict=True) as run:
+            with surefoot.Run(folder, {"own": own}, save_every=4) as run:
                 for _ in run.steps(12):
                     own["total"] += 2 if again and join().rank == spoiled else 1
                     again or crash(run)
@@ -358,22 +369,25 @@ def test_no_false_alarm(tmp_path, change):
 
     job().train(tmp_path / "a")
     crashed(tmp_path / "b", job())
-    job().train(tmp_path / "b", strict=True)
+    job().train(tmp_path / "b")
     assert [same for _, same in checks(tmp_path / "b")] == [True]
     assert outcome(tmp_path / "b")["tensors"] == outcome(tmp_path / "a")["tensors"]
 
 
-def test_a_loop_over_a_list_of_the_batches_is_told(tmp_path):
+@pytest.mark.lapse
+def test_a_loop_over_a_list_of_the_batches_is_an_error_at_every_try(tmp_path):
     job = Job()
     job.batches = lambda run, plain=job.batches: [x * 1 for x in plain(run)]
-    with pytest.warns(RuntimeWarning, match="after the run had finished"):
+    with pytest.raises(surefoot.SurefootError, match="after the run had finished"):
         job.train(tmp_path)
+    with pytest.raises(surefoot.SurefootError, match="an update after the last step"):
+        Job().train(tmp_path)
 
 
 def test_an_optimizer_that_only_a_module_holds_is_not_registered(tmp_path):
     job = Job()
     job.model.optimizer = job.state.pop("optimizer")
-    with pytest.warns(RuntimeWarning, match="AdamW, steps but is not in state="):
+    with pytest.raises(surefoot.SurefootError, match="AdamW, steps but is not in state="):
         job.train(tmp_path)
 
 

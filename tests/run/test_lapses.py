@@ -1,4 +1,4 @@
-"""Every lapse in the table spoils a resume, and none does so in silence."""
+"""Every lapse in the table spoils a resume, and so stops the run."""
 
 import os
 import signal
@@ -7,16 +7,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.command import surefoot as command
 from support.lapses import LAPSES, Job
 from support.processes import Child
-from support.training import events
+from support.training import events, kept
 
 import surefoot
 
 pytestmark = pytest.mark.lapse
 
 
-def start(folder, title, *, send=None, **options):
+def start(folder, title, *, send=None, noise=0.0, **options):
     """One start in a process of its own. Gives its exit status, and all that it said."""
     said = folder.with_suffix(".txt")
     said.write_text("")
@@ -33,6 +34,7 @@ def start(folder, title, *, send=None, **options):
         warnings.simplefilter("always")
         warnings.showwarning = note
         job = Job(again=folder.exists())
+        job.noise = noise
         LAPSES[title][0](job)
         try:
             job.train(folder, each, background_save=False, **options)
@@ -44,37 +46,35 @@ def start(folder, title, *, send=None, **options):
 
 
 @pytest.mark.parametrize("title", LAPSES)
-def test_no_lapse_is_silent(tmp_path, title):
-    _, first, at_once = LAPSES[title]
-    straight, killed, stopped = tmp_path / "straight", tmp_path / "killed", tmp_path / "stopped"
-
-    def assert_named(folder, said):
-        (check,) = events(folder, "check")
-        assert check["same"] is False
-        assert any(name.startswith(first) for name in [check["first"], *check.get("others", [])])
-        assert f"step {check['step']} differs" in said and check["first"] in said
-
-    status, said = start(straight, title)
-    assert status == 0
-    assert at_once in said if at_once else not said
-
-    assert start(killed, title, send=signal.SIGKILL)[0] == -9
-    status, said = start(killed, title)
-    assert status == 0
-    if first:
-        assert_named(killed, said)
+def test_a_lapse_changes_the_weights_of_a_run_that_goes_on(tmp_path, title):
+    straight, killed = tmp_path / "straight", tmp_path / "killed"
+    status, said = start(straight, title, strict=False)
+    at_once = LAPSES[title][2]
+    assert status == 0 and (at_once in said if at_once else not said)
+    assert start(killed, title, send=signal.SIGKILL, strict=False)[0] == -9
+    command("accept", killed).ok()
+    assert start(killed, title, strict=False)[0] == 0
     assert surefoot.status(killed)["fingerprint"] != surefoot.status(straight)["fingerprint"]
 
-    status, said = start(stopped, title, send=signal.SIGTERM, strict=True)
-    assert status == 143
-    assert at_once in said if at_once else not said  # so a plain SIGTERM is told of it too
-    if not first:
-        assert at_once
+
+@pytest.mark.parametrize("noise", [0, 2**-8])
+@pytest.mark.parametrize(("send", "ends"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize("title", LAPSES)
+def test_a_lapse_stops_the_run(tmp_path, title, send, ends, noise):
+    (_, first, at_once), folder = LAPSES[title], tmp_path / "run"
+    status, said = start(folder, title, send=send, noise=noise)
+    if at_once:
+        assert status == 1 and at_once in said
         return
-    saved = surefoot.status(stopped)["step"]
-    status, said = start(stopped, title, strict=True)
-    assert (status, surefoot.status(stopped)["step"]) == (1, saved)
-    assert_named(stopped, said)
+    assert (status, said) == (ends, "")
+    before = kept(folder)
+    status, said = start(folder, title, noise=noise)
+    assert status != 0 and "surefoot accept" in said and kept(folder) == before
+    if first:
+        (check,) = events(folder, "check")
+        assert check["same"] is False and check["first"] in said
+        named = [check["first"], *check.get("others", [])]
+        assert noise or any(name.startswith(first) for name in named)
 
 
 def test_the_manual_lists_each_lapse_as_it_is_tested():
@@ -90,7 +90,7 @@ def test_rows_that_wait_in_a_registered_buffer_were_not_read_ahead(tmp_path, reg
     state = {"model": model, "optimizer": optimizer} | ({"rows": rows} if registered else {})
     with (
         warnings.catch_warnings(record=True, action="always") as said,
-        surefoot.Run(tmp_path, state, progress=False) as run,
+        surefoot.Run(tmp_path, state, progress=False, strict=False) as run,
     ):
         for batch in run.batches(torch.ones(16, 2), 4):
             rows.extend(batch)

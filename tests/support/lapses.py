@@ -16,6 +16,15 @@ STEPS, SAVE_EVERY = 16, 4
 LAPSES = {}
 
 
+def add_noise(model, size):
+    """To each gradient, as a GPU's sums in varying order do. No seed decides it."""
+    generator = torch.Generator().manual_seed(int.from_bytes(os.urandom(4)))
+    for parameter in model.parameters() if size else ():
+        if (grad := parameter.grad) is not None:
+            scale = size * grad.float().square().mean().sqrt()
+            grad += scale * torch.randn(grad.shape, generator=generator)
+
+
 class Job:
     """`again` is whether this start is a resume."""
 
@@ -28,6 +37,7 @@ class Job:
         self.state = {"model": self.model, "optimizer": self.optimizer}
         self.collate_fn = None
         self.accumulate = 1
+        self.noise = 0.0
         self.batches = lambda run: run.batches(
             self.data, 4, steps=STEPS, collate_fn=self.collate_fn
         )
@@ -40,6 +50,7 @@ class Job:
             for x in self.batches(run):
                 loss = (self.output(x) - 1).square().mean()
                 loss.backward()
+                add_noise(self.model, self.noise)
                 if (run.step + 1) % self.accumulate == 0:
                     self.optimizer.step()
                     self.optimizer.zero_grad()
@@ -49,7 +60,7 @@ class Job:
 
 
 def lapse(title, *, first, at_once=None):
-    """`first` is what a redone step names, if any shows it. `at_once` is in an earlier warning."""
+    """`first` is what a redone step names, if any shows it. `at_once` is in an earlier error."""
 
     def register(spoil):
         LAPSES[title] = (spoil, first, at_once)
@@ -242,7 +253,7 @@ def _(job):
     job.collate_fn = lambda rows: torch.stack(rows) / next(calls)
 
 
-@lapse("The data changed, and kept its length", first="batch")
+@lapse("The data changed, and kept its length", first=None)
 def _(job):
     job.data = [row + job.again for row in job.data]
 

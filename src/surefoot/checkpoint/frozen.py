@@ -98,7 +98,7 @@ def in_memory(snapshot: Snapshot, manifest: Manifest, file: str | None) -> dict[
             live.setdefault(name, []).append(part)
     found = {}
     for name, piece in pieces_in(manifest, file):
-        for part in live.get(name) or live.get(name.rpartition(own.OWN)[2], []):
+        for part in live.get(name) or live.get(own.shared_name(name), []):
             if piece.key not in found and part.start <= piece.start and piece.stop <= part.stop:
                 candidate = part.within(piece.start, piece.stop)
                 if candidate.checksum() == piece.checksum:

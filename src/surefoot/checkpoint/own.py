@@ -33,6 +33,11 @@ def is_own(name: str) -> bool:
     return OWN in name.partition("/")[0]
 
 
+def shared_name(name: str) -> str:
+    """Without the prefix of a process."""
+    return name.partition(OWN)[2] if is_own(name) else name
+
+
 def holders(tensor: Tensor | Shard, shard: Shard, rank: int) -> Sequence[int]:
     """The processes that hold this copy of a tensor between them. An engine's is on all."""
     if isinstance(tensor, Shard) or is_distributed(tensor):

@@ -81,7 +81,7 @@ class ReplicaCheck:
             "device is faulty. Checkpoints hold the first process's values, so a resume keeps the "
             "samples (level 2) but not the bits. Make the change on every process alike."
         )
-        return None, [Finding(Kind.INEXACT, message)]
+        return None, [Finding(Kind.DOUBT, message)]
 
     def _compared(self, encoded: Encoded) -> Tensors:
         # Buffers are left out, as each process may rightly keep statistics of its own.

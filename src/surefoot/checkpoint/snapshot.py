@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from surefoot.checkpoint import own
-from surefoot.checkpoint.own import OWN
 from surefoot.errors import SurefootError
 from surefoot.folder.staging import Blob
 from surefoot.group import Group
@@ -86,7 +85,7 @@ class Snapshot:
     def non_finite(self, exempt: Collection[str] = ()) -> Iterator[str]:
         """The names of the user's tensors that hold a NaN or an infinity."""
         for part in self.parts:
-            name = part.names[0].rpartition(OWN)[2]
+            name = own.shared_name(part.names[0])
             if not (name.startswith("_") or name in exempt or is_finite(part.data)):
                 yield name
 

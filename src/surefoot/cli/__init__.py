@@ -27,6 +27,7 @@ COMMANDS = {
     "save": ("save", "have a live job save, and keep that checkpoint"),
     "stop": ("stop", "have a live job save and exit"),
     "set": ("set_", "scale a run's learning rate, or skip steps"),
+    "accept": ("accept", "let a run go on under changed code or data"),
     "samples": ("samples", "list the samples of a step"),
     "replay": ("replay", "compute a past step again, and explain it"),
     "verify": ("verify", "check every checksum of a run"),

@@ -16,6 +16,7 @@ from surefoot.folder import clock
 from surefoot.folder.amendments import Amendment
 from surefoot.folder.folder import RunFolder, stored_info
 from surefoot.folder.records import RunInfo
+from surefoot.folder.source import named
 from surefoot.folder.stages import differing, runs_in
 from surefoot.folder.status import status
 
@@ -48,7 +49,9 @@ def run(args: argparse.Namespace) -> None:
 def _comparison(runs: list[str], states: list[dict[str, Any]]) -> list[str]:
     columns = {
         "run": runs,
-        "state": ["crashed" if s["crash"] and not s["live"] else s["state"] for s in states],
+        "state": [
+            _qualified("crashed" if s["crash"] and not s["live"] else s["state"], s) for s in states
+        ],
         "step": [f"{_reached(state):,}" for state in states],
     }
     results = _results(states)
@@ -92,7 +95,15 @@ def _reached(state: dict[str, Any]) -> int:
     return state["step"] if state["finished"] else max(state["step"], state["logged_step"])
 
 
+def _qualified(text: str, state: dict[str, Any]) -> str:
+    return f"{text} ({state['caveat']})" if state["caveat"] else text
+
+
 def _headline(state: dict[str, Any]) -> str:
+    return _qualified(_progress(state), state)
+
+
+def _progress(state: dict[str, Any]) -> str:
     if "stages" in state:
         done = sum(stage["finished"] for stage in state["stages"])
         return f"{state['state']}, {done} of {len(state['stages'])} stages done"
@@ -131,6 +142,8 @@ def _sections(state: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     checks = filter(None, [*state["failed_checks"], state["check"]])
     yield "time", _clock(state["clock"])
     yield "check", list(dict.fromkeys(map(_check, checks)))
+    yield "accepted", [f"a change after step {step}" for step in state["accepted"]]
+    yield "source", list(_source(state["source"]))
     runs = state.get("stages", [state])
     yield "damaged", [each["problem"] for run in runs for each in run["damaged"]]
     aside = [each for run in runs for each in run["aside"]]
@@ -163,7 +176,20 @@ def _check(check: dict[str, Any]) -> str:
         return f"{step} is unchecked: {check.get('unchecked') or 'it has not been redone yet'}"
     if check["same"]:
         return f"{step} was redone, and came out the same"
+    if check.get("close"):
+        return f"{step} was redone, and came out the same but for rounding or a clock"
+    if check.get("restore"):
+        return f"before {step}: {check.get('first')}"
     return f"{step} was redone, and differs, first in {check.get('first')}"
+
+
+def _source(source: dict[str, Any]) -> Iterator[str]:
+    if commit := source.get("commit"):
+        yield f"commit {commit}"
+    for edit in source.get("edits", ()):
+        yield f"edited after step {edit['step']}: {named(edit['files'])}"
+    if changed := source.get("changed"):
+        yield f"edited since its last start: {named(changed)}"
 
 
 def _number(value: object) -> str:

@@ -106,7 +106,16 @@ def copied(value: Any) -> Any:
     return map_leaves(clone, value)
 
 
-def digest(value: Any) -> str:
+def may_have_changed(batch: Any) -> bool:
+    """Whether anything may have written to its tensors or arrays since they were made."""
+    found: list[Any] = []
+    map_leaves(found.append, batch)
+    tensors = (each for each in found if isinstance(each, torch.Tensor))
+    written = any(each.is_inference() or _torch.version(each) for each in tensors)
+    return written or any(isinstance(each, np.ndarray) for each in found)
+
+
+def digest(value: Any, *, text: bool = True) -> str:
     """A hash of the numbers and text in a value.
 
     Objects of other classes count by their type, and by the tensors and arrays among their
@@ -115,7 +124,9 @@ def digest(value: Any) -> str:
     hasher = xxh3_64()
 
     def add(item: Any) -> None:
-        if type(item) in _SCALARS:
+        if type(item) is str and not text:
+            hasher.update(b'"')
+        elif type(item) in _SCALARS:
             hasher.update(f"{item!r},".encode() if type(item) is not bytes else item)
         elif isinstance(item, torch.Tensor) and item.layout is torch.strided and not item.is_nested:
             flat = item.detach().cpu().resolve_conj().resolve_neg().reshape(-1)

@@ -60,6 +60,9 @@ def _manifest(manifest: Json) -> None:
     # notes of which objects the loop replaced.
     if not run.get("token"):
         run["unnoted"] = True
+    if cut := run.get("unbounded"):  # these names were cut at their last "::"
+        whole = (name for name in manifest["tensors"] if name.rpartition("::")[2] in cut)
+        run["unbounded"] = sorted({*cut, *(re.sub(r"^rank\d+::", "", name) for name in whole)})
     if every := info.get("options", {}).get("keep_every"):
         multiples = range(0, manifest["step"] + 1, every)[-_MOST_KEPT:]
         run["kept"] = sorted({*run.get("kept", ()), *multiples})
@@ -96,7 +99,7 @@ def _switches(old: Json) -> dict[str, Json]:
 def _counts(old: Json) -> dict[str, Json]:
     """The integrations counted their own skips."""
     guard = {"skips": [], "condemned": _tree({}), "streak": old.pop("skips_in_a_row")}
-    guard |= {"updates": 0, "recent": _tree({}), "loss_scale": None, "since_overflow": 0}
+    guard |= {"bad": 0, "updates": 0, "recent": _tree({}), "loss_scale": None, "since_overflow": 0}
     return {"_counts": old, "_guard": guard}
 
 
@@ -104,6 +107,7 @@ def _counts(old: Json) -> dict[str, Json]:
 _ENTRIES: dict[str, Callable[[Json], dict[str, Json]]] = {
     "_gradients": _gradients,
     "_switches": _switches,
+    "_guard": lambda old: {"_guard": {"bad": 0, **old}},
     "_counts": _counts,
     "_metrics": lambda old: {"_metrics": {"processes": [], **old}},
     "_stream": lambda old: {"_stream": {"checksum": None, "split": None, **old}},
@@ -113,6 +117,8 @@ _ENTRIES: dict[str, Callable[[Json], dict[str, Json]]] = {
 def _info(info: Json) -> None:
     """Of run.json or stages.json. Secrets were stored as they came."""
     _recipe(info)
+    if isinstance(check := info.get("check"), dict) and check.get("same") is False:
+        info["failed"] = [check["step"]]
     for key in info.keys() & {"settings", "environment", "extra", "origin"}:
         info[key] = redacted(info[key])
 

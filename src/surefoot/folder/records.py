@@ -81,16 +81,24 @@ class StepRecord(_Record):
     """Checksums of what a resume may change, and that may rightly change the step."""
     loss: str | None = None
     """As logged. It only helps to name a difference."""
+    rounded: str = ""
+    counted: str = ""
+    measures: Json = field(default_factory=dict)
+    """These three tell rounding from a change, as `run/closeness.py` describes."""
 
 
 @dataclass(frozen=True)
 class Verdict(_Record):
     """Whether a resume's first step came out as recorded. None until it is done, or unchecked."""
 
-    _optional = ("unchecked", "first", "others", "losses")
+    _optional = ("close", "restore", "unchecked", "first", "others", "losses")
 
     step: int = 0
     same: bool | None = None
+    close: bool = False
+    """Whether it differs by no more than rounding."""
+    restore: bool = False
+    """Whether it was the restored state that differed, before the step."""
     unchecked: str | None = None
     """Why there is nothing to compare with."""
     first: str | None = None
@@ -98,6 +106,10 @@ class Verdict(_Record):
     """What else differs, one part of each entry."""
     losses: list[str | None] = field(default_factory=list)
     """Then and now, if they differ."""
+
+    @property
+    def failed(self) -> bool:
+        return self.same is False and not self.close
 
 
 @dataclass(frozen=True)
@@ -107,7 +119,7 @@ class RunInfo(_Record):
     _optional = (
         *("plan", "origin", "surefoot", "environment", "extra", "options", "target"),
         *("failures", "data_by_epoch", "surplus_steps", "check", "jobs", "paused"),
-        *("data_bits", "data_draws", "accepted", "source", "edits"),
+        *("data_bits", "data_draws", "failed", "accepted", "source", "edits"),
     )
 
     id: str = ""
@@ -134,8 +146,9 @@ class RunInfo(_Record):
     surplus_steps: int = 0
     """What a branch's earlier steps add to its length, if they had another batch size."""
     check: Verdict | None = None
-    """Of the latest resume, or of an earlier one that differed and is part of the run's history."""
-
+    """Of the latest resume, or of an earlier one that failed and has not passed since."""
+    failed: list[int] = field(default_factory=list)
+    """The steps whose checks failed, and have not passed since."""
     data_bits: str | None = None
     """The exact hash of data in memory, which only a resume at level 1 is held to."""
     data_draws: str | None = None
@@ -156,8 +169,28 @@ class RunInfo(_Record):
         return replace(self, settings={**(self.settings or {}), **settings})
 
     def with_check(self, verdict: Verdict) -> Self:
-        stands = self.check and self.check.same is False and self.check.step < verdict.step
-        return self if stands else replace(self, check=verdict)
+        old, failed = self.check or Verdict(), set(self.failed)
+        if verdict.failed:
+            failed.add(verdict.step)
+        elif verdict.same is not None or (old.restore and old.step == verdict.step):
+            failed.discard(verdict.step)
+        stands = old.failed and old.step in failed and not verdict.failed
+        return replace(self, check=old if stands else verdict, failed=sorted(failed))
+
+    def with_edit(self, step: int, files: list[str]) -> Self:
+        """Of a start that goes on from a step, in place of any earlier start from there."""
+        edits = [each for each in self.edits if each.get("step") != step]
+        return replace(self, edits=[*edits, {"step": step, "files": files}] if files else edits)
+
+    def edited_at(self, step: int) -> list[str]:
+        return next((each["files"] for each in self.edits if each.get("step") == step), [])
+
+    @property
+    def caveat(self) -> str | None:
+        """Why this is not simply the run that its command would give unbroken."""
+        if failed := [step for step in self.failed if step - 1 not in self.accepted]:
+            return f"failed its check at step {failed[-1]:,}"
+        return f"accepted a change at step {self.accepted[-1]:,}" if self.accepted else None
 
     @property
     def effective_settings(self) -> Json:
@@ -203,7 +236,7 @@ class BestSteps(_Record):
 class CheckpointRecord(_Record):
     """A manifest's "run": where the run stood when the checkpoint was saved."""
 
-    _optional = ("reshaped", "kept", "token", "unnoted")
+    _optional = ("reshaped", "kept", "token", "logged", "unnoted")
 
     finished: bool = False
     stopped: bool = False
@@ -224,6 +257,8 @@ class CheckpointRecord(_Record):
     """The steps up to this one whose checkpoints are kept for good."""
     token: str = ""
     """Names this save, for the record of the step after it."""
+    logged: int = 0
+    """The last step that had a line in the log."""
     unnoted: bool = False
     """Whether it was saved without notes of the objects that the loop had replaced."""
 

@@ -6,13 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from surefoot.errors import Damage
-from surefoot.folder import clock, crashes
+from surefoot.folder import clock, crashes, source
 from surefoot.folder.amendments import Amendments
 from surefoot.folder.fingerprint import fingerprint
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.manifest import Manifest
 from surefoot.folder.reader import reading
-from surefoot.folder.records import RunInfo
+from surefoot.folder.records import RunInfo, Verdict
 from surefoot.folder.stages import Location, read_stages, stage_location, started
 from surefoot.redaction import without_passwords
 from surefoot.storage.content import Invalid
@@ -64,6 +64,7 @@ def _status(folder: Location) -> dict[str, Any]:
         "finished": finished,
         "live": live,
         "extra": staged["extra"],
+        "caveat": next(filter(None, (stage["caveat"] for stage in stages)), None),
         "stages": stages,
     }
 
@@ -88,6 +89,9 @@ def _blank(folder: RunFolder) -> dict[str, Any]:
         "amendments": [],
         "check": None,
         "failed_checks": [],
+        "accepted": [],
+        "caveat": None,
+        "source": {},
         "clock": clock.account([], 0, 0),
         "crash": None,
     }
@@ -120,7 +124,14 @@ def _describe(folder: RunFolder) -> dict[str, Any]:
         "config": (info.settings or {}).get("config"),
         "extra": info.extra,
         "check": check if isinstance(check, dict) else checks[-1] if checks else None,
-        "failed_checks": [event for event in checks if event.get("same") is False],
+        "failed_checks": [event for event in checks if Verdict.of(event).failed],
+        "accepted": info.accepted,
+        "caveat": info.caveat,
+        "source": {
+            "commit": info.source.get("commit"),
+            "edits": info.edits,
+            "changed": source.changed(info.source, source.on_disk(info.source)),
+        },
         "clock": clock.account(
             everything, max(logged_step, result["step"]), clock.last_logged(folder)
         ),

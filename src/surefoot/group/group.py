@@ -24,6 +24,8 @@ _TRANSPORT = re.compile(
     r"gloo/transport|Connection (closed|reset) by peer|NCCL (error|communicator)"
 )
 
+_OURS = "surefoot"
+
 
 class Group:
     """A group of one."""
@@ -59,6 +61,10 @@ class Group:
 
     def any(self, flag: bool) -> bool:
         return bool(self.max([flag])[0])
+
+    def foreign_groups(self) -> list[Any]:
+        """The process groups of the script and its libraries."""
+        return []
 
     def side_channel(self) -> "Group":
         """The same processes on connections of their own, for use by another thread."""
@@ -113,7 +119,10 @@ class ProcessGroup(Group):
         self, patience: int = 1, watch: Watch | None = None, parts: list[list[int]] | None = None
     ) -> None:
         self._handle, _ = dist.new_subgroups_by_enumeration(
-            parts or [list(range(dist.get_world_size()))], backend_timeout(patience), "gloo"
+            parts or [list(range(dist.get_world_size()))],
+            backend_timeout(patience),
+            "gloo",
+            group_desc=_OURS,
         )
         self.rank = dist.get_rank(self._handle)
         self.size = dist.get_world_size(self._handle)
@@ -222,6 +231,9 @@ class ProcessGroup(Group):
 
     def max(self, values: Sequence[float]) -> list[float]:
         return self._table(values).amax(0).tolist()
+
+    def foreign_groups(self) -> list[Any]:
+        return [each for each in _torch.process_groups() if each.group_desc != _OURS]
 
     def side_channel(self) -> Group:
         self._side = self._side or ProcessGroup(SAVE_PATIENCE, self._watch)

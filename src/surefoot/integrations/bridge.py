@@ -40,10 +40,10 @@ from surefoot.integrations.loaders import as_given
 from surefoot.integrations.setup import Setup
 from surefoot.integrations.updates import UpdateWatch
 from surefoot.run.guard import GUARD_ENTRY, Guard
-from surefoot.run.lapses import of_wrappers
 from surefoot.run.observer import observer
 from surefoot.run.resume import Work
 from surefoot.run.session import Session
+from surefoot.run.sharing import of_wrappers
 from surefoot.run.survey import resolve_seed
 from surefoot.state import gradients
 from surefoot.state.modes import MODES_ENTRY, Modes
@@ -118,7 +118,7 @@ class Bridge(ExitStack):
             with undisturbed():  # the start-up hooks must draw what they drew on the first start
                 session.open()
         weights.trained.add(model)
-        session.checks.decide(of_wrappers(state, group, had_group=True))
+        session.checks.decide(of_wrappers(state, group))
 
     def _choose(self, setup: Setup, seed: int | None, group: Group) -> tuple[RunFolder, bool]:
         # The feed is kept if it turns out to have the run's seed, so that data is hashed once.

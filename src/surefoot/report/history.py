@@ -12,6 +12,7 @@ from surefoot.errors import Damage, SurefootError
 from surefoot.folder import clock
 from surefoot.folder.amendments import Amendments
 from surefoot.folder.folder import RunFolder
+from surefoot.folder.records import RunInfo
 from surefoot.folder.stages import read_stages, runs_in, stage_location, started
 from surefoot.report.curves import Curve, read_curves
 
@@ -32,6 +33,11 @@ class History:
     def of(self, *kinds: str) -> list[dict[str, Any]]:
         """The events of these kinds, oldest first."""
         return [event for event in self.events if event["event"] in kinds]
+
+    @property
+    def standing(self) -> str:
+        caveat = RunInfo.of(self.info).caveat
+        return f"{self.state} ({caveat})" if caveat else self.state
 
     @property
     def step(self) -> int:

@@ -39,10 +39,11 @@ def overview(runs: Sequence[History]) -> Html:
     for index, run in enumerate(runs):
         switch = Html(f'<input type="checkbox" data-run="{index}" checked>') if runs[1:] else None
         total = amount(run.info.get("target"), "total_steps")
+        look = run.state if run.standing == run.state else "qualified"
         rows.append(
             row(
                 tag("label", switch, run_label(index, run)),
-                tag("span", run.state, class_=f"state {run.state}"),
+                tag("span", run.standing, class_=f"state {look}"),
                 f"{run.step:,}" + (f" of {total:,}" if total > run.step else ""),
                 *(number(run.curves[key].newest) if key in run.curves else _NONE for key in shown),
                 len(run.checkpoints),

@@ -19,12 +19,14 @@ from surefoot.arguments import positive, required
 from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Batch
 from surefoot.errors import SurefootError, TrainingError, nearest
+from surefoot.findings import Finding, Kind
 from surefoot.run.session import Session
 from surefoot.state.state import Entry
 
 GUARD_ENTRY = "_guard"
 MOST_SKIPS_IN_A_ROW = 10
 MOST_RETURNS = 5
+_LARGE_SHARE, _FEWEST_BAD, _STEPS_TO_JUDGE = 0.25, 3, 200
 _STEPS_TO_FORGET_RETURNS = 100
 WINDOW = "it leads up to a spike"
 AMENDED = "an amendment says so"
@@ -100,7 +102,7 @@ class Guard(Entry):
         self._replays = replays  # whether going back leads through the same steps again
         self._returns: list[int] = []
         self._skips: list[int] = []
-        self._streak = self._updates = self._since_overflow = 0
+        self._streak = self._bad = self._updates = self._since_overflow = 0
         self._recent: dict[str, list[float]] = {}
 
     def capture(self) -> dict[str, Any]:
@@ -108,6 +110,7 @@ class Guard(Entry):
             "skips": self._skips,
             "condemned": self._planned,
             "streak": self._streak,
+            "bad": self._bad,
             "updates": self._updates,
             "recent": self._recent,
             "loss_scale": self.loss_scale if self._fp16 else None,
@@ -119,12 +122,13 @@ class Guard(Entry):
         self._planned = {**saved["condemned"], **self._planned}
         self._skips, self._streak, self._updates = saved["skips"], saved["streak"], saved["updates"]
         self._recent, self._since_overflow = saved["recent"], saved["since_overflow"]
+        self._bad = saved["bad"]
         if self._fp16:
             self.loss_scale = saved["loss_scale"] or _FIRST_LOSS_SCALE
 
     def inherited(self, saved: dict[str, Any]) -> dict[str, Any]:
         """What the parent's guard learnt was about the parent's next steps."""
-        return {**saved, "condemned": {}, "streak": 0, "updates": 0, "recent": {}}
+        return {**saved, "condemned": {}, "streak": 0, "bad": 0, "updates": 0, "recent": {}}
 
     def planned_skip(self, step: int) -> Skip | None:
         """A skip that was decided before a rollback."""
@@ -194,12 +198,26 @@ class Guard(Entry):
                 session.control.request(save_now=True)  # finding this step took two replays
         self._skips.append(step)
         self._streak += reason not in (WINDOW, AMENDED)
+        self._bad += reason not in (WINDOW, AMENDED)
         if self._streak >= MOST_SKIPS_IN_A_ROW or (last and self._streak and not self._updates):
             raise TrainingError(
                 f"Training stopped at step {step}, after {self._streak} bad steps in a row: "
                 f"{reason}. {_samples(batch)} Check those samples and the loss function, or lower "
                 "the learning rate with `surefoot branch`. No bad state was saved."
             )
+        if self._bad + self._updates >= _STEPS_TO_JUDGE:
+            self.finish(session)
+
+    def finish(self, session: Session) -> None:
+        """Before the last save: a run that has skipped much of its data has no result."""
+        bad, steps = self._bad, self._bad + self._updates
+        if bad > _LARGE_SHARE * steps and bad >= min(_FEWEST_BAD, steps):
+            message = (
+                "More than a quarter of the steps were skipped as bad, so the weights have not "
+                "learnt from their samples. The skip events in events.jsonl list them, and "
+                "`surefoot replay` explains a step. Mend or remove those samples."
+            )
+            session.checks.decide([Finding(Kind.LAPSE, message)])
 
     def emptied(self, step: int, warn: Callable[[str], None], *, last: bool) -> None:
         """After a step with no weight. A run that never had any is warned, and cannot finish."""

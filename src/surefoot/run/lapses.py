@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn, strided
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -23,7 +22,6 @@ from surefoot.data import Batch
 from surefoot.data.nested import map_leaves
 from surefoot.errors import SurefootError
 from surefoot.findings import Finding, Kind
-from surefoot.group import Group
 from surefoot.state import kinds
 from surefoot.state.state import Entry, State
 
@@ -49,7 +47,7 @@ class Lapses:
         """Whether any optimizer has stepped since the last step ended."""
         self._state = state
         self._steps = 0
-        self._first_start = self._finished = False
+        self._first_start = self._finished = self._ever_updated = False
         self._seen: weakref.WeakKeyDictionary[Optimizer, _Seen] = weakref.WeakKeyDictionary()
         self._schedulers: weakref.WeakKeyDictionary[LRScheduler, int] = weakref.WeakKeyDictionary()
         self._first_batch: list[weakref.ref[Tensor]] = []
@@ -85,6 +83,7 @@ class Lapses:
                     f"resume would start its schedule again. {_ADD_IT}"
                 )
         self._steps += 1
+        self._ever_updated |= self.updated
         self.updated = False
 
     def found(self) -> list[Finding]:
@@ -110,9 +109,11 @@ class Lapses:
                 )
         if self._finished:
             if any(optimizer is each for _, each in self._state.find(Optimizer)):
+                # A script may go on to train outside its run, but not train only there.
                 self._lapse(
                     "The optimizer stepped after the run had finished, and that update is in no "
-                    f"checkpoint. {_READS_AHEAD}"
+                    f"checkpoint. {_READS_AHEAD}",
+                    Kind.LAPSE if self._steps and not self._ever_updated else Kind.DOUBT,
                 )
             return
         seen = self._seen.get(optimizer) or self._seen.setdefault(optimizer, _Seen(self._steps))
@@ -170,8 +171,8 @@ class Lapses:
         grads = (p.grad for p in self._state.parameter_names() if p.is_leaf)
         return [(id(grad), _torch.version(grad)) for grad in grads if grad is not None]
 
-    def _lapse(self, message: str) -> None:
-        self._found.append(Finding(Kind.LAPSE, message))
+    def _lapse(self, message: str, kind: Kind = Kind.LAPSE) -> None:
+        self._found.append(Finding(kind, message))
 
 
 def holds_any(state: State, objects: Sequence[Any]) -> bool:
@@ -263,40 +264,3 @@ def unstorable(state: State) -> Iterator[Finding]:
         check_storable(state)
     except SurefootError as error:
         yield Finding(Kind.NOTE, f"A save at this step would fail. {error}", local=True)
-
-
-def of_wrappers(state: State, group: Group, *, had_group: bool) -> Iterator[Finding]:
-    """Of how a script shares its model between processes.
-
-    `had_group` is whether the script had made a process group, as any wrapper needs.
-    """
-    if group.size == 1 or group.rank > 0:
-        return
-    if not had_group and any(state.find(nn.Module)):
-        yield Finding(
-            Kind.MISTAKE,
-            f"Run shares each batch between {group.size} processes, but nothing sums their "
-            "gradients, so each trains a model of its own. Call init_process_group and wrap "
-            "the model in DistributedDataParallel before the Run, or use surefoot.Trainer.",
-        )
-    # Two numbers have the same sum in either order.
-    if group.size > 2 and any(map(_rebuilds_buckets, _wrappers_of(state))):
-        yield Finding(
-            Kind.MISTAKE,
-            "The model's DistributedDataParallel rearranges its buckets after the first step of "
-            "each start, so on three or more processes a resume is not bit for bit. "
-            "Pass it find_unused_parameters=True, and no static_graph.",
-        )
-
-
-def _wrappers_of(state: State) -> list[DistributedDataParallel]:
-    # The state usually holds the bare model, which does not know what wraps it.
-    saved = state.parameter_names()
-    wrappers = (
-        each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)
-    )
-    return [each for each in wrappers if any(p in saved for p in each.parameters())]
-
-
-def _rebuilds_buckets(wrapper: DistributedDataParallel) -> bool:
-    return wrapper.static_graph or not wrapper.find_unused_parameters

@@ -3,13 +3,14 @@
 import json
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surefoot.errors import SurefootError
+from surefoot.findings import Finding, Kind
 from surefoot.folder.folder import RunFolder
 from surefoot.folder.logs import without_non_finite
 from surefoot.folder.records import RunInfo
@@ -146,6 +147,20 @@ class RunLog:
         if self._trackers is not None:
             self._trackers.rewind()
         return cut
+
+    @property
+    def last_step(self) -> int:
+        return max(self._last_step, 0)
+
+    def hole(self, logged: int) -> Iterator[Finding]:
+        """After `rewind`: the lines that are missing, up to the last that a checkpoint knew of."""
+        if self._writes and (first := self.last_step + 1) <= logged:
+            self.event(logged, "gap", first=first)
+            yield Finding(
+                Kind.NOTE,
+                f"metrics.jsonl lacks steps {first} to {logged}, as when a folder is copied while "
+                "its run is live. The weights are not affected.",
+            )
 
     def event(self, step: int, event: str, **fields: Any) -> None:
         if self._writes:

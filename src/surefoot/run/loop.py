@@ -18,6 +18,7 @@ from surefoot.run.guard import diverged
 from surefoot.run.resume import Plan, Work, cannot_branch, cannot_extend
 from surefoot.run.scoring import ScoreWatch
 from surefoot.run.session import Session
+from surefoot.run.sharing import Sharing
 from surefoot.state.gradients import Gradients
 
 EPOCH_FORM = """
@@ -27,7 +28,9 @@ EPOCH_FORM = """
 
 
 class Loop:
-    def __init__(self, session: Session, gradients: Gradients, target: Target) -> None:
+    def __init__(
+        self, session: Session, gradients: Gradients, sharing: Sharing, target: Target
+    ) -> None:
         self.epoch = session.cursor.epoch
         self.weight = 1.0
         self.awaits_batches = False  # inside `epochs`, before this epoch's `batches`
@@ -36,7 +39,9 @@ class Loop:
         self._begun = self._bad_loss = self._by_epoch = False
         self._feed: tuple[Any, Loading, Feed] | None = None
         self._batch: Batch | None = None
-        self._step_is_open = False  # the last of an epoch is, until the outer loop goes on
+        self._sharing, self._steps_taken = sharing, 0
+        self._step_is_open = False  # while the user's code has it
+        self._epoch_is_done = False
 
     # The three forms
 
@@ -48,7 +53,7 @@ class Loop:
         session = self._session
         while not session.finished:
             session.begin_step()
-            began = perf_counter()
+            self._step_is_open, began = True, perf_counter()
             yield session.step
             session.log.spend("compute", perf_counter() - began)
             self._end_step(self._agree())
@@ -71,14 +76,16 @@ class Loop:
         if session.ends_within(self._target):
             self._begin(Work(self._target))
         while not session.finished:
-            self.awaits_batches, self._step_is_open = True, False
+            self.awaits_batches, self._epoch_is_done = True, False
             self.epoch = session.cursor.epoch
             reseed(session.seed, self.epoch, -1, Purpose.BETWEEN)
             yield self.epoch
             if self.awaits_batches:
                 raise SurefootError(f"Each epoch must loop over run.batches once:{EPOCH_FORM}")
             if not self._step_is_open:
-                return  # the inner loop was left early, and leaving the block will say so
+                return  # nothing was left to train
+            if not self._epoch_is_done:  # the inner loop was left with `break`
+                session.cut_epoch()
             self._end_step(self._agree())
 
     def epoch_batches(self, data: Any, loading: Loading) -> Iterator[Any]:
@@ -96,7 +103,7 @@ class Loop:
                 requests = None if batch.last else self._agree()
                 if requests is None or requests.stop:
                     # This step stays open, so that it takes in the code after the inner loop.
-                    self._step_is_open = True
+                    self._step_is_open = self._epoch_is_done = True
                     break
                 self._end_step(requests)
         reseed(self._session.seed, self._session.step, -2, Purpose.BETWEEN)
@@ -116,6 +123,7 @@ class Loop:
                 session.begin_step(batch)
                 loaded, saving = perf_counter(), log.seconds["save"]
                 log.spend("data", loaded - began)
+                self._step_is_open = True
                 yield batch
                 began = perf_counter()
                 log.spend("compute", began - loaded - (log.seconds["save"] - saving))
@@ -136,6 +144,12 @@ class Loop:
             work = Work(self._target, feed.describe(), feed.steps_in, seek=feed.seek)
             self._begin(replace(work, steps_ahead=feed.steps_if_quick, by_epoch=self._by_epoch))
         return feed
+
+    def leave(self) -> None:
+        """The block ends well. If that is within a step, as after `break`, so does the run."""
+        if self._step_is_open:
+            self._session.control.request(stop=True)
+            self._end_step(self._agree())
 
     def close(self) -> None:
         if self._feed is not None:
@@ -162,7 +176,7 @@ class Loop:
         return None
 
     def _agree(self) -> Requests:
-        session = self._session
+        session, self._step_is_open = self._session, False
         if goal := session.options.best:
             session.offer_score(session.step + 1, session.log.value(goal.key))
             self.scores.end_step(session.step + 1, session.log.pending)
@@ -180,6 +194,10 @@ class Loop:
             if requests.inspect:
                 session.checkpoints.check_finite(session.step + 1)
             session.advance()
+            self._steps_taken += 1
+            if self._batch is not None:
+                last = requests.stop or self._target.reached(session.step, session.cursor)
+                session.checks.decide(self._sharing.found(self._steps_taken, last=last))
             session.end_step(requests, self._gradients.hold)
         except NonFinite as failure:
             raise self.diverged(failure) from None

@@ -101,7 +101,7 @@ class Options:
     trackers: tuple[Spec, ...] = _keyword((), lambda _, given: parse_trackers(given))
     progress: bool = _keyword(True)
     deterministic: bool = _keyword(False)
-    strict: bool = _keyword(False)
+    strict: bool = _keyword(True)
     tokenizer: bytes | None = _keyword(
         None, lambda _, given: None if given is None else pack(given)
     )

@@ -14,7 +14,8 @@ from surefoot.data.identity import CONTENT
 from surefoot.errors import StorageError, SurefootError
 from surefoot.findings import Finding
 from surefoot.folder.records import CheckpointRecord, Origin, RunInfo
-from surefoot.run.settings import binding, differences, why_not_same_bits
+from surefoot.folder.source import changed
+from surefoot.run.settings import beyond_rounding, binding, differences, why_not_same_bits
 
 _HASHES = ("columns", "content", "batch")
 """The keys of the data's description that speak of samples which training itself may change."""
@@ -102,6 +103,8 @@ class Plan:
     """Why the level is not 1."""
     replays: bool = False
     """Whether the steps that were logged after the checkpoint should come out the same again."""
+    only_rounds: bool = False
+    """Whether they should come out the same but for rounding, at least."""
     warnings: Sequence[str] = ()
 
     def retunes(self, step: int) -> bool:
@@ -142,7 +145,8 @@ def plan_work(found: Found, plan: Plan, work: Work) -> Plan | Refusal:
         return _other_settings(found, changes)
     if None not in (draws := {plan.info.data_draws, work.data_draws}) and len(draws) > 1:
         reasons = [*plan.reasons, "the data draws random numbers of its own, which no seed decides"]
-        plan = replace(plan, level=max(plan.level, 2), reasons=reasons, replays=False)
+        plan = replace(plan, level=max(plan.level, 2), reasons=reasons)
+        plan = replace(plan, replays=False, only_rounds=False)
     plan = _with_work(plan, work, found)
     if not plan.finished and (objection := work.objection(plan, found.entries)):
         return Refusal(objection)
@@ -214,10 +218,12 @@ def _resume(found: Found, record: CheckpointRecord, old: RunInfo, new: RunInfo) 
         extra=new.extra,
         export=new.export,
         options=new.options,
+        source=new.source,
         failures=old.failures + (not (record.finished or old.paused)),
         paused=False,
     )
     saved_by = replace(record.info or RunInfo(), environment=record.environment)
+    info = info.with_edit(found.step, changed(saved_by.source, new.source))
     reasons = why_not_same_bits(saved_by, new)
     level = 3 if not new.environment.get("repeatable", True) else 2 if reasons else 1
     return Plan(
@@ -231,6 +237,8 @@ def _resume(found: Found, record: CheckpointRecord, old: RunInfo, new: RunInfo) 
         reasons=reasons,
         # The lines after the checkpoint are the last start's, which need not have written it.
         replays=level == 1 and not why_not_same_bits(old, new),
+        only_rounds=level == 1
+        or (level == 2 and beyond_rounding(saved_by) == beyond_rounding(new)),
     )
 
 

@@ -19,10 +19,11 @@ from surefoot.findings import Finding, Kind
 from surefoot.folder.folder import RunFolder
 from surefoot.group import has_process_group, join
 from surefoot.run import frameworks
-from surefoot.run.lapses import Rebinding, of_wrappers
+from surefoot.run.lapses import Rebinding
 from surefoot.run.loop import EPOCH_FORM, Loop
 from surefoot.run.options import Options
 from surefoot.run.session import Session
+from surefoot.run.sharing import Sharing, of_wrappers
 from surefoot.run.survey import resolve_seed
 from surefoot.state import gradients
 from surefoot.state.gradients import Gradients
@@ -60,7 +61,7 @@ class Run:
         trackers: Sequence[str | Mapping[str, Any]] = (),
         progress: bool = True,
         deterministic: bool = False,
-        strict: bool = False,
+        strict: bool = True,
         tokenizer: Any = None,
     ) -> None:
         self._folder = RunFolder(folder)
@@ -94,7 +95,8 @@ class Run:
             self._session = stack.enter_context(session)
             session.plan()
             session.open()
-            session.checks.decide(of_wrappers(self._state, group, had_group=had_group))
+            session.checks.decide(of_wrappers(self._state, group))
+            self._sharing = Sharing(self._state, session.topology.batch, had_group=had_group)
             self._exits = stack.pop_all()
         self._options, self._loop = replace(self._options, fresh=False), None
         return self
@@ -105,25 +107,22 @@ class Run:
         assert exits is not None
         if error is None and loop is None and session.log.pending:
             exits.callback(_log_outside_loop, session)
+        if error is None and loop is not None:
+            exits.callback(loop.leave)
         try:
             exits.__exit__(kind, error, traceback)
         except NonFinite as failure:
             raise (loop.diverged(failure) if loop else failure) from None
         if error is None:
-            session.checks.decide(Finding(Kind.MISTAKE, each) for each in self._mistakes(session))
+            session.checks.decide(self._mistakes(session))
 
-    def _mistakes(self, session: Session) -> Iterator[str]:
-        if self._loop is not None and not session.finished:
-            yield (
-                f"The loop was left early, so nothing after step {session.checkpoints.saved_step} "
-                "is saved and the run is not finished. To end a run early, call run.stop() instead "
-                "of break."
-            )
+    def _mistakes(self, session: Session) -> Iterator[Finding]:
         goal = self._options.best
         if session.finished and goal and not session.checkpoints.best.steps:
-            yield (
+            yield Finding(
+                Kind.MISTAKE,
                 f"best names {goal.key!r}, but the loop logged no finite number under that "
-                f"name, so none was kept as best. It logged {sorted(session.log.newest)}."
+                f"name, so none was kept as best. It logged {sorted(session.log.newest)}.",
             )
 
     @property
@@ -251,7 +250,9 @@ class Run:
                 + EPOCH_FORM
             )
         session.log.drop_step()
-        self._loop = self._exits.enter_context(closing(Loop(session, self._gradients, target)))
+        self._loop = self._exits.enter_context(
+            closing(Loop(session, self._gradients, self._sharing, target))
+        )
         return self._loop
 
 

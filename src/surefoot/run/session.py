@@ -35,10 +35,10 @@ from surefoot.data.identity import Description
 from surefoot.data.seeds import deterministic_kernels
 from surefoot.engines import Engine
 from surefoot.errors import TIME_LIMIT_STATUS, Stopped, SurefootError
-from surefoot.folder import crashes, jobs
+from surefoot.folder import crashes, jobs, source
 from surefoot.folder.clock import start_fields
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.records import CheckpointRecord, RunInfo
+from surefoot.folder.records import CheckpointRecord, RunInfo, Verdict
 from surefoot.group.gpus import refuse_lost_gpu
 from surefoot.redaction import redacted
 from surefoot.run import resume
@@ -102,7 +102,13 @@ class Session:
         )
         state, world = self.checkpoints.state, topology.world
         self.checks: Checks = Checks(
-            folder, state, topology, self.log, rebinding or Rebinding({}), strict=options.strict
+            folder,
+            state,
+            topology,
+            self.log,
+            rebinding or Rebinding({}),
+            self._store_verdict,
+            strict=options.strict,
         )
         self._policy = SavePolicy(options, folder, self.checkpoints, writes=topology.writes)
         self._heartbeat = Heartbeat(options, topology, self.log)
@@ -116,6 +122,7 @@ class Session:
                 **redacted(settings or {}),
             },
             surefoot=surefoot.__version__,
+            source=world.first(source.running),
             environment=environment(state, world.size, options.deterministic)
             | redacted(conditions or {}),
             extra=options.extra,
@@ -189,6 +196,7 @@ class Session:
             raise refusal.kind(refusal.message)
         assert isinstance(plan, Plan)
         self.observer.planned(self, plan)
+        self.checks.planned(plan)
         self._plan, self.info = plan, plan.info
         return plan
 
@@ -205,7 +213,7 @@ class Session:
             record = self._newest.manifest.record
             self._policy.carry_on(record.seconds, plan.info.failures)
             self._restore(self._newest, plan.cursor)
-            self.checks.restored(plan, record)
+            self.checks.restored(record)
         reseed(self.seed, 0, 1, Purpose.BUILD)
 
     def _restore(self, checkpoint: Checkpoint, cursor: Cursor) -> None:
@@ -240,7 +248,7 @@ class Session:
         """Start the loop, or find that nothing is left to train."""
         plan = self._plan
         assert plan.work is not None
-        self.checks.begin(plan)
+        self.checks.begin()
         self.target, self.cursor, self.finished = plan.work.target, plan.cursor, plan.finished
         if self.checks.verdict and not plan.finished:
             self.info = self.info.with_check(self.checks.verdict)
@@ -250,7 +258,7 @@ class Session:
         for warning in plan.warnings:
             self.warn("%s", warning)
         if plan.action == "finished":
-            self.say("%s is already finished, at step %d.", self.folder.location, self.step)
+            self.say("%s", self._already_finished())
         else:
             self._write_info()
             if plan.finished and self.step > self.checkpoints.saved_step:  # it came from memory
@@ -270,6 +278,14 @@ class Session:
         self._policy.begin(self.step)
         self._heartbeat.start(self.step, plan)
 
+    def _already_finished(self) -> str:
+        said = f"{self.folder.location} is already finished, at step {self.step}."
+        if caveat := self.info.caveat:
+            said += f" It {caveat}."
+        if edited := self.info.edited_at(self.step):
+            said += f" Edited since: {source.named(edited)}. To train again, pass fresh=True."
+        return said
+
     def announce(self) -> None:
         """Once: cut the log back to the checkpoint, and say what kind of start this is."""
         if self._announced:
@@ -278,6 +294,8 @@ class Session:
         self.log.start_trackers(self.options.trackers, self.info)
         times = start_fields(self.folder, self._created)
         lost = self.log.rewind(self.step)
+        if self._restored and not self.info.starts_at(self.step):
+            checks.decide(self.log.hole(self._restored.manifest.record.logged))
         reached = max((line["step"] for line in lost), default=self.step)
         checks.expect(lost if plan.replays and not checks.inexact else ())
         self.control.inbox.open(reached)
@@ -309,6 +327,10 @@ class Session:
             self.info = info
             self._write_info()
 
+    def _store_verdict(self, verdict: Verdict) -> None:
+        self.info = self.info.with_check(verdict)
+        self._write_info()
+
     def _write_info(self) -> None:
         self._world.first(lambda: self.folder.write_info(self.info.as_json()))
 
@@ -329,6 +351,12 @@ class Session:
         self.observer.begin_step(self, batch)
         self.checks.begin_step(batch)
         reseed(self.seed, self.step, self.topology.batch.rank, Purpose.COMPUTE)
+
+    def cut_epoch(self) -> None:
+        """Make the step that is under way the last of its epoch."""
+        assert self._batch is not None
+        if not self._batch.last:
+            self._batch = replace(self._batch, last=True, after=Cursor(self._batch.epoch + 1))
 
     def advance(self, steps: int = 1) -> None:
         """Count the step as taken, and its batch as trained on. A swarm takes 0 steps, or many."""
@@ -356,10 +384,7 @@ class Session:
         """Check the step and log it. Then finish, or else copy, save and stop as is due."""
         step, batch, self._batch = self.step, self._batch, None
         self.observer.end_step(self)
-        if verdict := self.checks.end_step(step, self.control.inbox.amendments):
-            self.info = self.info.with_check(verdict)
-            self._write_info()
-            self.checks.conclude(verdict)
+        self.checks.end_step(step, self.control.inbox.amendments)
         if self._put_off_status:
             self.stop(self._put_off_status)
         self.log.end_step(step)
@@ -385,7 +410,7 @@ class Session:
             self.checks.between_saves()
         if requests.keep:
             self.control.inbox.saved("save", step)
-        if end.exit_status and self.checks.wants_a_step:
+        if end.exit_status and self.checks.wants_a_step():
             self._put_off_status = end.exit_status
         elif end.exit_status:
             self.stop(end.exit_status)
@@ -401,6 +426,7 @@ class Session:
             environment=self.info.environment | self.checks.conditions,
             seconds=round(self._policy.trained_seconds, 3),
             info=self.info,
+            logged=self.log.last_step,
         )
 
     def _save(self, *, block: bool) -> None:
@@ -494,6 +520,12 @@ class Session:
         reseed(self.seed, self.step, 0, Purpose.BETWEEN)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            try:
+                self.checks.leave(self.step)
+            except Exception as found:
+                self.__exit__(type(found), found, None)
+                raise
         self.control.inbox.close(failed=error is not None and not isinstance(error, GeneratorExit))
         self.checkpoints.close()
         with contextlib.ExitStack() as stack:

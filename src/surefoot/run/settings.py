@@ -26,6 +26,7 @@ COMPILED_BY_HISTORY = (
     "saw before. Pass it dynamic=True or dynamic=False"
 )
 
+_ROUNDING = ("threads", "optimizer kernel", "deterministic", "tf32", "reduced precision sums")
 _ABSENT = "not set"
 _SCHEDULER_PROGRESS = {
     *("last_epoch", "base_lrs", "best", "num_bad_epochs", "cooldown_counter", "T_i", "T_cur"),
@@ -159,10 +160,14 @@ def why_not_same_bits(before: RunInfo, now: RunInfo) -> list[str]:
     return reasons
 
 
-def can_repeat(environment: dict[str, Any]) -> bool:
-    """Whether a start under the very same conditions would give the same bits."""
-    info = RunInfo(environment=environment)
-    return environment.get("repeatable", True) and not why_not_same_bits(info, info)
+def beyond_rounding(info: RunInfo) -> dict[str, Any]:
+    """The conditions whose change may give a step other random numbers or other micro-batches."""
+    free = (
+        *_ROUNDING,
+        *(("processes", "strategy") if info.environment.get("elastic_bits") else ()),
+    )
+    kept = {key: value for key, value in info.environment.items() if key not in free}
+    return kept | {"cudnn": kept.get("cudnn", {}).get("enabled"), "surefoot": info.surefoot}
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:

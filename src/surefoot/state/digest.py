@@ -62,17 +62,17 @@ def digest(values: Mapping[str, Any]) -> Digest:
 
     It raises `SurefootError` for a value that no checkpoint could hold.
     """
-    leaves = _leaves(values)
-    parts = _distinct_parts(leaves)
-    return _table(leaves, dict(zip(parts, checksums(list(parts.values())), strict=True)))
+    found = _leaves(values)
+    parts = _distinct_parts(found)
+    return _table(found, dict(zip(parts, checksums(list(parts.values())), strict=True)))
 
 
 def digest_later(values: Mapping[str, Any]) -> Callable[[], Digest]:
     """`digest` of the values as they are now. The host waits only when the result is called."""
-    leaves = _leaves(values)
-    parts = _distinct_parts(leaves)
+    found = _leaves(values)
+    parts = _distinct_parts(found)
     fetch = checksums_later(list(parts.values()))
-    return lambda: _table(leaves, dict(zip(parts, fetch(), strict=True)))
+    return lambda: _table(found, dict(zip(parts, fetch(), strict=True)))
 
 
 def diff(old: Mapping[str, Mark | str], new: Mapping[str, Mark | str]) -> dict[str, str]:
@@ -124,8 +124,9 @@ def _how(old: Mark | str | None, new: Mark | str | None) -> str:
     return "has other values"
 
 
-def _leaves(values: Mapping[str, Any]) -> _Leaves:
-    found: _Leaves = {}
+def leaves(values: Mapping[str, Any]) -> dict[str, Any]:
+    """What containers hold, by name. A restore may change their class or the order of a dict."""
+    found: dict[str, Any] = {}
     for entry, value in values.items():
         for name, leaf in _walk(value, entry):
             while name in found:  # the keys 1 and "1" give the same name
@@ -134,28 +135,17 @@ def _leaves(values: Mapping[str, Any]) -> _Leaves:
     return found
 
 
-def _walk(value: Any, name: str) -> Iterator[tuple[str, _Dense | str]]:
-    """A restore may change the class of a container and the order of a dict, so both are lost."""
-    if type(value) in SCALARS:
-        yield name, repr(value)
-    elif isinstance(value, Shard) or has_memory(value) or is_distributed(value):
-        yield name, _Dense(str(value.dtype), tuple(value.shape), shard_of(value))
-    elif isinstance(value, Stored):
-        yield name, _Dense(str(value.dtype), value.shape, value)
-    elif isinstance(value, dict):
-        if not value:
-            yield name, "{}"
+def _walk(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if type(value) in SCALARS or has_memory(value) or is_distributed(value):
+        yield name, value
+    elif isinstance(value, dict) and value:
         for key, item in value.items():
             yield from _walk(item, f"{name}/{key_text(key)}")
     elif isinstance(value, list | tuple | deque):
         if not 0 < len(value) <= _MOST_ITEMS and SCALARS.issuperset(map(type, value)):
-            yield name, repr(list(value))
+            yield name, list(value)
         else:
             yield from _walk(dict(enumerate(value)), name)
-    elif isinstance(value, StoredArray):
-        yield name, _Dense(str(value.dtype), value.shape, value.data)
-    elif isinstance(value, np.ndarray) and value.dtype.kind in ARRAY_KINDS:
-        yield name, _Dense(str(value.dtype), value.shape, shard_of(array_bytes(value)))
     elif isinstance(value, subclasses.StoredSubclass):
         yield from _walk((value.inner, value.context), name)
     elif subclasses.can_flatten(value):
@@ -163,7 +153,24 @@ def _walk(value: Any, name: str) -> Iterator[tuple[str, _Dense | str]]:
     elif isinstance(value, Tensor) and value.is_sparse:
         yield from _walk(_torch.sparse_parts(value), name)
     else:
-        yield name, json.dumps(encode(value, name, {}))
+        yield name, {} if isinstance(value, dict) else value
+
+
+def _leaves(values: Mapping[str, Any]) -> _Leaves:
+    return {name: _comparable(name, leaf) for name, leaf in leaves(values).items()}
+
+
+def _comparable(name: str, value: Any) -> _Dense | str:
+    if type(value) in SCALARS or isinstance(value, list | dict):
+        return repr(value)
+    if isinstance(value, Shard) or has_memory(value) or is_distributed(value):
+        return _Dense(str(value.dtype), tuple(value.shape), shard_of(value))
+    if isinstance(value, Stored | StoredArray):
+        stored = value if isinstance(value, Stored) else value.data
+        return _Dense(str(value.dtype), value.shape, stored)
+    if isinstance(value, np.ndarray) and value.dtype.kind in ARRAY_KINDS:
+        return _Dense(str(value.dtype), value.shape, shard_of(array_bytes(value)))
+    return json.dumps(encode(value, name, {}))
 
 
 def _parts(leaf: _Dense | str) -> Sequence[tuple[int, Tensor]]:
@@ -172,15 +179,15 @@ def _parts(leaf: _Dense | str) -> Sequence[tuple[int, Tensor]]:
     return [(start, part) for start, part in leaf.data.parts if part.numel()]
 
 
-def _distinct_parts(leaves: _Leaves) -> dict[Any, Tensor]:
+def _distinct_parts(found: _Leaves) -> dict[Any, Tensor]:
     """Tied tensors are hashed once."""
-    parts = {memory_of(part): part for leaf in leaves.values() for _, part in _parts(leaf)}
+    parts = {memory_of(part): part for leaf in found.values() for _, part in _parts(leaf)}
     if any(part.is_meta for part in parts.values()):
         raise SurefootError("The state holds a tensor on the meta device, which has no values.")
     return parts
 
 
-def _table(leaves: _Leaves, hashes: Mapping[Any, str]) -> Digest:
+def _table(found: _Leaves, hashes: Mapping[Any, str]) -> Digest:
     def mark(leaf: _Dense) -> Mark:
         if isinstance(leaf.data, Stored):
             stored = leaf.data.tiled[1] if leaf.data.tiled else leaf.data
@@ -189,7 +196,7 @@ def _table(leaves: _Leaves, hashes: Mapping[Any, str]) -> Digest:
             known = [(start, hashes[memory_of(part)]) for start, part in _parts(leaf)]
         return Mark(leaf.dtype, leaf.shape, tuple(known))
 
-    return {name: leaf if isinstance(leaf, str) else mark(leaf) for name, leaf in leaves.items()}
+    return {name: leaf if isinstance(leaf, str) else mark(leaf) for name, leaf in found.items()}
 
 
 def _hashes_like(live: Shard, saved: Stored) -> tuple[tuple[int, str], ...]:

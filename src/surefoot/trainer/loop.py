@@ -11,7 +11,7 @@ import torch
 from surefoot.checkpoint.replicas import Diverged
 from surefoot.checkpoint.retention import Goal
 from surefoot.checkpoint.writer import NonFinite
-from surefoot.data import Batch, Cursor, Purpose, reseed
+from surefoot.data import Batch, Cursor, Purpose, nested, reseed
 from surefoot.data.nested import copied
 from surefoot.errors import SurefootError
 from surefoot.folder.amendments import TRAINERS_ENTRY
@@ -100,6 +100,10 @@ class Computed(NamedTuple):
         return self.result.factor(weight) / self.loss_scale if weight else 0.0
 
 
+class _LoadAgain(Exception):
+    """A step is to be redone, and its first try may have changed its batch in place."""
+
+
 class Loop:
     def __init__(
         self,
@@ -122,7 +126,7 @@ class Loop:
         exposed = bool(hooks.after_step or hooks.after_evaluation) and state.average is None
         watched = [p for each in prepared.trainables() for p in each.parameters if exposed]
         self._scores = ScoreWatch(session, watched)
-        self._epoch_ended = False
+        self._epoch_ended = self._redoing = False
 
     def run(self) -> None:
         session, plan = self.session, self._plan
@@ -132,6 +136,8 @@ class Loop:
         while not session.finished:
             try:
                 self._train()
+            except _LoadAgain:
+                continue
             except Rollback as rollback:
                 self._roll_back(rollback)
             except NonFinite as failure:
@@ -173,9 +179,7 @@ class Loop:
         skip = Skip(AMENDED) if amendments.skips(step) else guard.planned_skip(step)
         if (skip := session.observer.skip(step, skip)) is None:
             scale = guard.loss_scale
-            result, totals = self._gradients(phase, batch, info, draw)
-            if guard.doubts(totals.loss, totals.norm):
-                result, totals = self._redo(phase, batch, info, draw)
+            result, totals = self._confirmed_gradients(phase, batch, info, draw)
             began = perf_counter()
             if prepared.settings.precision == "fp16":
                 values["loss_scale"] = scale
@@ -234,13 +238,22 @@ class Loop:
         )
         return result, totals
 
-    def _redo(self, phase: BuiltPhase, batch: Batch, info: Info, draw: int) -> tuple[Pass, Totals]:
+    def _confirmed_gradients(
+        self, phase: BuiltPhase, batch: Batch, info: Info, draw: int
+    ) -> tuple[Pass, Totals]:
         """A step is a pure function, so a NaN that does not come again was the machine's fault."""
-        self._buffers.put_back()
-        self._prepared.strategy.discard(phase.trainable, rollback=True)
-        self._buffers.take()
         result, totals = self._gradients(phase, batch, info, draw)
-        if not self._state.guard.doubts(totals.loss, totals.norm):
+        doubtful, redone = self._state.guard.doubts(totals.loss, totals.norm), self._redoing
+        self._redoing = doubtful and not redone
+        if self._redoing:
+            self._buffers.put_back()
+            self._prepared.strategy.discard(phase.trainable, rollback=True)
+            changed = nested.may_have_changed([part.data for part in batch.micro_batches])
+            if self.session.topology.world.any(changed):
+                raise _LoadAgain
+            self._buffers.take()
+            return self._confirmed_gradients(phase, batch, info, draw)
+        if redone and not doubtful:
             self.session.log.event(info.step + 1, "redo")
             self.session.warn("Step %d was not finite, and was sound when redone.", info.step + 1)
         return result, totals
@@ -281,6 +294,8 @@ class Loop:
         requests = session.agree()
         if skip is not None and skip.is_empty:
             self._state.guard.emptied(step, session.warn, last=last or requests.stop)
+        if last or requests.stop:
+            self._state.guard.finish(session)
         if requests.stop and not (scheduled or last):
             self._evaluate(values, scheduled=False)
         self._scores.end_step(step)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.data import Batch, MicroBatch, Purpose, reseed, to_device
-from surefoot.data.nested import map_leaves
+from surefoot.data.nested import copied, map_leaves
 from surefoot.errors import SurefootError
 from surefoot.run.guard import BufferBackup
 from surefoot.strategies.base import Strategy
@@ -184,7 +184,9 @@ class Passes:
 
         def forward(part: MicroBatch) -> tuple[Tensor, ...]:
             seed_for(part.index)
-            return _tensors(self.call(objective.forward, info, part.take()))
+            # Each part goes through twice, and the function may change it in place.
+            data = part.take() if torch.is_grad_enabled() else copied(part.take())
+            return _tensors(self.call(objective.forward, info, data))
 
         began, result = perf_counter(), Pass()
         self._backup.take()

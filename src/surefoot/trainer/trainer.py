@@ -102,7 +102,7 @@ class Trainer:
         trackers: Sequence[str | Mapping[str, Any]] = (),
         progress: bool = True,
         deterministic: bool = False,
-        strict: bool = False,
+        strict: bool = True,
         init_from: str | os.PathLike[str] | None = None,
         tokenizer: Any = None,
     ) -> None:

@@ -1,0 +1,128 @@
+"""Whether two results of one step differ by more than rounding, from a few of their elements.
+
+Rounding moves an update by a small share of its size. Gradients and their running means are held to
+that by their norm. Elsewhere rounding can turn single elements round, as when Adam scales up a
+gradient that is all noise. So there the elements vote, and the majority decides.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.state import gradients
+from surefoot.state.tensors import Shard, is_frozen, shard_of
+from surefoot.storage.content import checksum
+
+ON_THE_SAME_KERNELS, ON_OTHER_KERNELS = 0.02, 0.1
+"""The share of its update by which a result may differ."""
+_RATE_TOLERANCE = 1e-3
+_AVERAGE_FLOOR = 2e-3
+"""Of its value. A running average that has settled moves by no more than its input's noise."""
+_TENSORS, _ELEMENTS = 24, 16
+_LIKE_GRADIENTS = (gradients.ENTRY, "/exp_avg", "/momentum_buffer")
+_RATE = re.compile(r".*/param_groups/\d+/lr")
+_CLOCK = re.compile(r"time|clock|elapsed|second|duration|_[mn]s\b|\bpid\b", re.IGNORECASE)
+_LEAST_READING = 2**24
+"""A larger whole number may be a time or a count of bytes."""
+
+Leaves = Mapping[str, Any]
+"""As `digest.leaves` gives them."""
+Measures = dict[str, Any]
+"""By a tensor's name, a few elements with their updates. By a learning rate's, its value."""
+
+
+def is_rounded(name: str, leaf: Any) -> bool:
+    """Whether it is a tensor that kernels compute. A lone number may be a clock's reading."""
+    if not (isinstance(leaf, Tensor | Shard) and _is_fractional(leaf)):
+        return False
+    return isinstance(leaf, nn.Parameter) or not (math.prod(leaf.shape) < 2 or _CLOCK.search(name))
+
+
+def is_counted(name: str, leaf: Any) -> bool:
+    """Whether it is a count or a flag, which a clock does not change."""
+    if isinstance(leaf, Tensor | Shard):
+        return not (_is_fractional(leaf) or _CLOCK.search(name))
+    return isinstance(leaf, int) and abs(leaf) < _LEAST_READING and not _CLOCK.search(name)
+
+
+def _is_fractional(leaf: Tensor | Shard) -> bool:
+    return leaf.dtype.is_floating_point or leaf.dtype.is_complex
+
+
+def sample(leaves: Leaves) -> dict[str, Tensor]:
+    """Copies of the same few elements at every call. The host does not wait for them."""
+    groups = defaultdict(list)
+    for name, leaf in leaves.items():
+        real = is_rounded(name, leaf) and leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1
+        if real and not is_frozen(leaf):
+            groups[_group(name)].append(name)
+    found = {}
+    for names in groups.values():
+        for name in sorted(names, key=lambda each: checksum(each.encode()))[:_TENSORS]:
+            for _, part in shard_of(leaves[name]).parts[:1]:
+                found[name] = part.take(_places(part.numel(), part.device))
+    return found
+
+
+@lru_cache(1024)
+def _places(count: int, device: torch.device) -> Tensor:
+    """Steps of the golden ratio, which fall into no row or column more than into another."""
+    spread = [int(count * (0.618033988749895 * (each + 1) % 1)) for each in range(_ELEMENTS)]
+    return torch.tensor(range(count) if count <= _ELEMENTS else spread, dtype=torch.int64).to(
+        device
+    )
+
+
+def measure(leaves: Leaves, before: Mapping[str, Tensor]) -> Measures:
+    """Of the state after a step. `before` is a sample of the state that the step began with."""
+    found: Measures = {}
+    for name, elements in sample(leaves).items():
+        values = elements.tolist()
+        earlier = before[name].tolist() if name in before else []
+        earlier = earlier if len(earlier) == len(values) else [0.0] * len(values)
+        trained = isinstance(leaves[name], nn.Parameter)
+        floor = max(2 * torch.finfo(elements.dtype).eps, 0 if trained else _AVERAGE_FLOOR)
+        pairs = [(now, now - then) for now, then in zip(values, earlier, strict=True)]
+        found[name] = [floor, *(pair if math.isfinite(pair[1]) else (0.0, 0.0) for pair in pairs)]
+    rates = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, float)}
+    return found | {k: v for k, v in rates.items() if _RATE.fullmatch(k) and math.isfinite(v)}
+
+
+def within_rounding(old: Measures, new: Measures, tolerance: float) -> bool | None:
+    """None if none of the elements moved."""
+    groups: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for name in old.keys() & new.keys():
+        if not isinstance(old[name], float):
+            groups[_group(name)] += _errors(old[name], new[name])
+        elif not math.isclose(old[name], new[name], rel_tol=_RATE_TOLERANCE):
+            return False
+    moved = {group: errors for group, errors in groups.items() if errors}
+    return all(_is_small(*each, tolerance) for each in moved.items()) if moved else None
+
+
+def _errors(old: list[Any], new: list[Any]) -> list[tuple[float, float]]:
+    """For each element that moved: by how much it differs, and its tensor's typical update."""
+    floor, *recorded = old
+    pairs = zip(recorded, new[1:], strict=False)
+    moved = [(then, now, update) for (then, update), (now, _) in pairs if update or now != then]
+    typical = math.hypot(*(update for _, _, update in moved)) / math.sqrt(len(moved) or 1)
+    return [(max(0, abs(now - then) - floor * abs(then)), typical) for then, now, _ in moved]
+
+
+def _is_small(group: str, errors: list[tuple[float, float]], tolerance: float) -> bool:
+    if group.endswith(_LIKE_GRADIENTS):
+        error, update = (math.hypot(*column) for column in zip(*errors, strict=True))
+        return error <= tolerance * update
+    return 2 * sum(error <= tolerance * update for error, update in errors) >= len(errors)
+
+
+def _group(name: str) -> str:
+    """An entry or, in an optimizer, one of its moments: a lapse may show in one alone."""
+    entry, within, rest = name.partition("/state/")
+    return f"{entry}/{rest.rpartition('/')[2]}" if within else name.partition("/")[0]
