@@ -291,6 +291,8 @@ class Bridge(ExitStack):
         if skip is not None and skip.reason:
             updates.undo_forward_passes()
             self._guard.skipped(session, batch, skip.reason, last=last)
+        if last:
+            self._guard.finish(session)
 
     def _leave_epoch(self) -> None:
         if self._batches is not None:
