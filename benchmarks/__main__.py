@@ -22,6 +22,7 @@ NAMES = (
     "steering",
     "checks",
     "startup",
+    "knowing",
     "scale",
     "kills",
     "copies",

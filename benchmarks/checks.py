@@ -62,7 +62,7 @@ def _no_checks() -> Iterator[None]:
         pass
 
     with (
-        mock.patch.multiple(StepCheck, after_save=nothing, after_restore=nothing),
+        mock.patch.multiple(StepCheck, watch=nothing),
         mock.patch.multiple(Lapses, watch=nothing, begin_step=nothing, end_step=nothing),
         mock.patch.object(State, "mismatches", lambda *_: iter(())),
     ):
