@@ -26,10 +26,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parents[1]
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", HF_HUB_OFFLINE="1")
 os.environ.update(NO_ALBUMENTATIONS_UPDATE="1")
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import numpy as np
 import torch
@@ -40,6 +39,7 @@ import surefoot
 from surefoot.folder.folder import RunFolder
 from surefoot.run.session import Session
 
+ROOT = Path(__file__).resolve().parents[1]
 RELEASE = ROOT / "tests" / "fixtures" / "release-0.3.0"
 NOISES = {"none": 0.0, "float32": 2.0**-20, "bfloat16": 2.0**-8}
 MOST_RESUMES_OF_A_RUN = 6

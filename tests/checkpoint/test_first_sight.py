@@ -37,12 +37,11 @@ def test_it_may_be_there_between_saves(tmp_path):
 
 
 @pytest.mark.parametrize("built", [torch.zeros(()), None])
-def test_assigning_to_an_entry_is_told_once_and_by_the_next_save(tmp_path, built):
+def test_assigning_to_an_entry_is_an_error_by_the_next_save(tmp_path, built):
     state = {"values": {}, "ema": built}
     run = surefoot.Run(tmp_path, state, save_every=6, progress=False)
-    with pytest.warns(RuntimeWarning, match=r"state\['ema'\] was assigned") as told, run:
+    with pytest.raises(surefoot.SurefootError, match=r"state\['ema'\] was assigned"), run:
         for step in run.steps(12):
-            assert len(told) == (step >= 6)
             if step >= 4:
                 state["ema"] = torch.ones(())
-    assert len(told) == 1
+    assert (run.step, surefoot.status(tmp_path)["step"]) == (6, 0)

@@ -134,6 +134,7 @@ def test_torchmetrics_objects_go_on_counting_wherever_they_are(tmp_path):
     assert surefoot.load_weights(tmp_path).keys() == {"weight", "bias"}
 
 
+@pytest.mark.lapse
 def test_a_metric_that_the_loop_adds_is_missed_by_name(tmp_path):
     library = pytest.importorskip("torchmetrics")
 
@@ -144,5 +145,5 @@ def test_a_metric_that_the_loop_adds_is_missed_by_name(tmp_path):
                 metrics.append(library.MeanMetric())
 
     start()
-    with pytest.warns(RuntimeWarning, match="the metric metrics/0 is missing"):
+    with pytest.raises(surefoot.SurefootError, match="the metric metrics/0 is missing"):
         start()

@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 import surefoot
 from surefoot.folder.reader import Reader
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [pytest.mark.lapse, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
 
 def loop(folder, state, step=lambda number: None, *, steps=1, crash_at=None):
@@ -46,13 +46,13 @@ class Keeper:
         (lambda built, saved: {**saved, "mean": saved["mean"].flip(0)}, "mean has other values"),
         (lambda built, saved: {**saved, "mean": saved["mean"].half()}, "of type torch.float16"),
         (lambda built, saved: {**saved, "mean": saved["mean"][None]}, r"has shape \[1, 2\]"),
-        (lambda built, saved: saved["seen"].pop() and saved, r"seen is \[1\], and was \[1, 2\]"),
+        (lambda built, saved: saved["seen"].pop() and saved, "seen/1 is missing"),
     ],
 )
 def test_a_faulty_load_state_dict_is_named(tmp_path, load, said):
     values = {"count": 7, "mean": torch.tensor([1.0, 2.0]), "seen": [1, 2]}
     loop(tmp_path, {"keeper": Keeper(values, load)})
-    with pytest.warns(RuntimeWarning, match=f"keeper/.*{said}"):
+    with pytest.raises(surefoot.SurefootError, match=f"keeper/.*{said}"):
         loop(tmp_path, {"keeper": Keeper({"stale": 1}, load)})
 
 
@@ -60,7 +60,7 @@ def test_a_hook_that_changes_a_weight_behind_autograds_back_is_named(tmp_path):
     loop(tmp_path, {"model": nn.Linear(2, 2)})
     model = nn.Linear(2, 2)
     model.register_load_state_dict_post_hook(lambda each, _: (each.bias.data.mul_(2), None)[1])
-    with pytest.warns(RuntimeWarning, match="saved: model/bias has other values. So"):
+    with pytest.raises(surefoot.SurefootError, match=r"saved: model/bias has other values\. So"):
         loop(tmp_path, {"model": model})
 
 
@@ -188,7 +188,7 @@ def test_other_changes_that_a_resume_cannot_make_are_told(tmp_path, caplog, chan
 def test_a_module_that_comes_back_as_a_dict_is_named(tmp_path):
     others = {"best": None}
     loop(tmp_path, {"others": others}, lambda _: others.update(best=nn.Linear(1, 1)))
-    with pytest.warns(RuntimeWarning, match="others/best was a Linear"):
+    with pytest.raises(surefoot.SurefootError, match="others/best was a Linear"):
         loop(tmp_path, {"others": {"best": None}})
 
 

@@ -45,8 +45,8 @@ def train(folder):
             ema.lerp_(model.weight.detach(), 0.1)
             if "silent" not in quirks:
                 run.log(loss=loss, clock=time.time())
-            if "break" in quirks and step == 3:
-                break
+            if "exit" in quirks and step == 3:
+                sys.exit()
             if "crash" in quirks and step == 3:
                 raise RuntimeError("the script's own fault")
             time.sleep(0 if "quick" in quirks else 0.01)
@@ -161,7 +161,7 @@ def test_a_later_run_of_the_same_script_is_killed_and_compared_too(drill):
         ("short", 1, "no kill landed"),
         ("fresh", 1, "starts over instead of resuming"),
         ("crash", 1, "the script's own fault"),
-        ("break", 2, "run.stop()"),
+        ("exit", 2, "unfinished"),
     ],
 )
 def test_a_drill_that_shows_nothing_never_passes(drill, quirk, status, message):

@@ -91,7 +91,8 @@ class Drilled(Question):
         from surefoot.run.options import Cadence
 
         given = {"save_every": self.save_every and Cadence(self.save_every), "keep": self.keep}
-        return {name: value for name, value in given.items() if value}
+        # A failed check must not stop the run whose end is to be compared.
+        return {name: value for name, value in given.items() if value} | {"strict": False}
 
     def begun(self, session: "Session") -> None:
         if self.stop_at is not None and session.step >= self.stop_at:
@@ -185,7 +186,7 @@ class Drill:
             if manifest is None or not runs.is_finished(root / name):
                 raise SurefootError(
                     f"The command left its run{_of(name)} unfinished, so there is no end to "
-                    "compare. End a loop early with run.stop(), not with break."
+                    "compare. Let it train to its end, with no time limit."
                 )
             lengths[name] = manifest.step
         return lengths
