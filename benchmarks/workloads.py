@@ -113,7 +113,8 @@ def lm(*, tiny: bool = False) -> Workload:
     from surefoot.recipes.lm.settings import Settings
 
     settings = Settings(width=16, layers=1, heads=2, context=16) if tiny else Settings()
-    text = data.load(None, models.build_tokenizer(settings), settings)
+    tokenizer = models.build_tokenizer(settings)
+    text = data.as_data(data.tokenized(None, tokenizer, settings), "", None, tokenizer, settings)
     return Workload(
         partial(models.build_model, settings),
         lambda model, batch: F.cross_entropy(model(batch[0]).flatten(0, 1), batch[1].flatten()),
