@@ -42,6 +42,8 @@ def with_run(folder, data, kill_in=None, save_every=1, **options):
     model = build()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     state = {"model": model, "optimizer": optimizer}
+    if dist.is_initialized():
+        model = torch.nn.parallel.DistributedDataParallel(model)
     with surefoot.Run(folder, state=state, **OPTIONS | {"save_every": save_every}) as run:
         for batch in run.batches(data(), **options):
             watch(folder, run.step, batch, kill_in)

@@ -162,6 +162,7 @@ def test_a_loop_may_keep_its_stream_or_build_one_for_each_epoch(kept, tmp_path):
     assert seen == expected
 
 
+@pytest.mark.lapse
 @pytest.mark.parametrize("changed", [[1, 0, 2, 3, 4, 5, 6, 7], [0, 1, 2], [0, 1, 2, 3]])
 def test_a_stream_that_reads_differently_is_reported(changed, tmp_path):
     class Listed(IterableDataset):
@@ -175,10 +176,10 @@ def test_a_stream_that_reads_differently_is_reported(changed, tmp_path):
         return lambda run: run.batches(Listed(items), batch_size=2, steps=4)
 
     train(tmp_path, on(range(8)), 2)
-    with pytest.raises(surefoot.SurefootError, match=r"first 2 steps of epoch 0.*strict"):
-        train(tmp_path, on(changed), strict=True)
-    with pytest.warns(RuntimeWarning, match="first 2 steps of epoch 0"):
+    with pytest.raises(surefoot.SurefootError, match=r"first 2 steps of epoch 0.*accept"):
         train(tmp_path, on(changed))
+    with pytest.warns(RuntimeWarning, match="first 2 steps of epoch 0"):
+        train(tmp_path, on(changed), strict=False)
     assert last_resume(tmp_path)["level"] == 3
 
 

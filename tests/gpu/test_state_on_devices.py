@@ -90,7 +90,7 @@ def test_frozen_tensors_stay_on_the_device_until_one_changes(tmp_path, device, w
         model[:-1].requires_grad_(False)
 
         def step(number):
-            counts[number] = len(waits)  # those of the save of this step
+            counts[number] = len(waits)  # one for this step's record, and one for its save
             if number == crash_at:
                 raise Crash
             if number == 4:
@@ -104,7 +104,7 @@ def test_frozen_tensors_stay_on_the_device_until_one_changes(tmp_path, device, w
     with pytest.raises(Crash):
         start(2)
     model = start(None)
-    assert [counts[1], counts[3], counts[4]] == [1, 1, 1]
+    assert [counts[1], counts[3], counts[4]] == [2, 2, 2]
     assert torch.equal(surefoot.load_weights(tmp_path)["0.weight"], model[0].weight.cpu())
 
 

@@ -87,7 +87,7 @@ def test_how_often_a_step_under_ddp_waits(tmp_path):
             counter = WaitsByStep(waits)
             options |= {"device": "auto", "clip_norm": 0.3, "callbacks": [counter], "model": model}
             trainer(tmp_path / name, strategy="ddp", **options).fit(samples(70), steps=8)
-        return max(len(at) for step, at in counter.steps.items() if step > 1)
+        return max(len(at) for step, at in counter.steps.items() if step > 2)
 
     def work(rank):
         return {
@@ -98,7 +98,7 @@ def test_how_often_a_step_under_ddp_waits(tmp_path):
 
     first, second = on_ranks(2, tmp_path, work)
     assert first == {"plain": 1, "a weight on the GPU": 2, "saving a frozen base": 2}
-    assert second == first | {"saving a frozen base": 1}  # only the first writes shared tensors
+    assert second == first
 
 
 @packages("hivemind")

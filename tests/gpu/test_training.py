@@ -112,4 +112,5 @@ def test_a_frozen_base_adds_one_wait_to_a_save_however_many_tensors_it_has(tmp_p
     trainer(tmp_path, model=model, **options).fit(Augmented(), steps=9)
     assert "frozen-00000.safetensors" in RunFolder(tmp_path).manifest(6).files
     counts = [len(counter.steps[step]) for step in range(2, 10)]
-    assert counts == [1, 1, 2, 1, 1, 2, 1, 1], counter.steps
+    # The step after a save waits once more, for its record.
+    assert counts == [2, 1, 2, 2, 1, 2, 2, 1], counter.steps

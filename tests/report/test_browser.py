@@ -92,7 +92,7 @@ def test_users_text_stays_text(browser, tmp_path):
     browser.open(page)
     assert browser.ask("document.title") == f"{name} · surefoot report"
     assert browser.each("h1, figcaption b") == [name, TEXT]
-    settings = [[f"config.{TEXT}", TEXT], ["config.store", "mock://store/x"]]
+    settings = [[f"config.{TEXT}", TEXT], ["config.store", "mock://me:<redacted>@store/x"]]
     assert rows(browser, "#settings") == settings
     assert rows(browser, "#lost details")[0][3] == f"reason: {TEXT}"
     assert browser.each(".bar i", "e.title")[0].startswith(TEXT)

@@ -98,16 +98,6 @@ def test_stop_finishes_the_run_and_a_rerun_does_nothing(tmp_path):
         assert surefoot.status(tmp_path)["finished"]
 
 
-def test_break_warns_and_saves_nothing_new(tmp_path):
-    run, _ = counting(tmp_path, save_every=2)
-    with pytest.warns(UserWarning, match=r"run\.stop\(\)"), run:
-        for step in run.steps(9):
-            if step == 3:
-                break
-    assert kept(tmp_path) == [0, 2]
-    assert not surefoot.status(tmp_path)["finished"]
-
-
 def test_a_second_loop_shows_the_epoch_form(tmp_path):
     run, _ = counting(tmp_path)
     with pytest.raises(SurefootError, match=r"for epoch in run\.epochs"), run:

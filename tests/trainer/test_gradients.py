@@ -176,7 +176,7 @@ def test_a_batch_loss_holds_one_micro_batchs_graph_at_a_time(tmp_path):
         def wide():
             return nn.Sequential(nn.Linear(2, 4096), nn.Tanh(), nn.Linear(4096, 2))
 
-        data = TensorDataset(torch.randn(size, 2), torch.arange(size) % 2)
+        data = TensorDataset(torch.ones(size, 2), torch.arange(size) % 2)
         options = dict(batch_size=size, micro_batch_size=micro)
         job = trainer(
             tmp_path / f"{size}-{micro}", BatchLoss(embed, F.cross_entropy), wide, **options

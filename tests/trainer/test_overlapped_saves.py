@@ -56,7 +56,7 @@ def test_a_forward_pass_may_change_whatever_it_can_reach(tmp_path, left_to_copy,
         if shown_to:
             options[shown_to] = {"optimizer": optimizer, "scheduler": scheduler}[shown_to]
         # Each epoch skips a step, which changes the weights and never reaches the update.
-        data = Augmented(16, poisoned=[3])
+        data = Augmented(40, poisoned=[3])
         trainer(folder, loss_fn, save_every=3, keep=9, **options).fit(data, steps=10)
         return checkpoints(folder)
 

@@ -10,6 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 import torch
@@ -73,25 +74,34 @@ def sample(leaves: Leaves) -> dict[str, Tensor]:
 @lru_cache(1024)
 def _places(count: int, device: torch.device) -> Tensor:
     """Steps of the golden ratio, which fall into no row or column more than into another."""
-    spread = [int(count * (0.618033988749895 * (each + 1) % 1)) for each in range(_ELEMENTS)]
-    return torch.tensor(range(count) if count <= _ELEMENTS else spread, dtype=torch.int64).to(
-        device
-    )
+    numbers = torch.arange(min(count, _ELEMENTS), device=device)
+    return numbers if count <= _ELEMENTS else (numbers + 1) * 40494 % 65521 * count // 65521
 
 
 def measure(leaves: Leaves, before: Mapping[str, Tensor]) -> Measures:
     """Of the state after a step. `before` is a sample of the state that the step began with."""
     found: Measures = {}
-    for name, elements in sample(leaves).items():
-        values = elements.tolist()
-        earlier = before[name].tolist() if name in before else []
+    after = sample(leaves)
+    fetched = _fetched([*after.values(), *before.values()])
+    began = dict(zip(before, fetched[len(after) :], strict=True))
+    for name, values in zip(after, fetched, strict=False):
+        earlier = began.get(name, [])
         earlier = earlier if len(earlier) == len(values) else [0.0] * len(values)
         trained = isinstance(leaves[name], nn.Parameter)
-        floor = max(2 * torch.finfo(elements.dtype).eps, 0 if trained else _AVERAGE_FLOOR)
+        floor = max(2 * torch.finfo(after[name].dtype).eps, 0 if trained else _AVERAGE_FLOOR)
         pairs = [(now, now - then) for now, then in zip(values, earlier, strict=True)]
         found[name] = [floor, *(pair if math.isfinite(pair[1]) else (0.0, 0.0) for pair in pairs)]
     rates = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, float)}
     return found | {k: v for k, v in rates.items() if _RATE.fullmatch(k) and math.isfinite(v)}
+
+
+def _fetched(tensors: list[Tensor]) -> list[list[float]]:
+    """With one wait for each device."""
+    streams = {
+        device: iter(torch.cat([each for each in tensors if each.device == device]).tolist())
+        for device in {each.device for each in tensors}
+    }
+    return [list(islice(streams[each.device], len(each))) for each in tensors]
 
 
 def within_rounding(old: Measures, new: Measures, tolerance: float) -> bool | None:

@@ -23,7 +23,7 @@ from surefoot.group import Group
 from surefoot.run import closeness
 from surefoot.run.resume import Plan
 from surefoot.state import gradients
-from surefoot.state.digest import diff, digest, leaves
+from surefoot.state.digest import diff, digest_later, leaves
 from surefoot.state.state import State
 from surefoot.storage.content import checksum
 
@@ -138,11 +138,12 @@ class StepCheck:
     def _result(self, watched: _Watched, *, updated: bool) -> _Result | None:
         try:
             found = leaves(self._captured(with_gradients=not updated))
-            table = digest(found)
+            later = digest_later(found)
         except SurefootError:  # only a save may refuse the state
             return None
         rank = self._group.rank
         measures = closeness.measure(found, watched.before) if rank < _MOST_MEASURED else {}
+        table = later()
         return _Result(
             watched.batch | _by_part(table),
             _checksum_of({k: table[k] for k, v in found.items() if closeness.is_rounded(k, v)}),
