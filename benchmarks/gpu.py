@@ -44,6 +44,7 @@ def measure(parent: Path, quick: bool) -> list[Figure]:
         "plain loop": _plain,
         "Run": _run,
         "Trainer": _trainer,
+        "Trainer, deterministic=True": partial(_trainer, deterministic=True),
         "plain loop, with one torch.save": partial(_plain, **saving),
         "Trainer, with one save": partial(_trainer, **saving),
     }

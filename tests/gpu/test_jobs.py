@@ -108,3 +108,18 @@ def test_a_job_that_is_killed_twice_ends_on_the_same_bits(tmp_path, body):
     assert list(map(outcome, killed)) == list(map(outcome, straight))
     assert [each["level"] for each in events(killed[0], "resume")] == [1, 1]
     assert all("cuda (" in str(RunFolder(each).read_info()) for each in killed)
+
+
+@pytest.mark.lapse
+def test_where_bits_do_not_repeat_the_redone_step_is_checked_by_closeness(tmp_path):
+    body = """
+import surefoot, surefoot.run.save_policy
+surefoot.run.save_policy.CopySchedule.is_due = lambda *_: False
+loss_fn = lambda model, batch: torch.nn.functional.cross_entropy(model(batch[0]), batch[1])
+options = {"optimizer": "AdamW", "batch_size": 16, "save_every": 3, "background_save": False}
+surefoot.Trainer("runs/a", model, loss_fn, **options).fit(data, steps=8)
+"""
+    (folder,) = run(tmp_path, "noisy", body, KILLS="1", NOISE="1")
+    assert [(each["same"], each.get("close")) for each in events(folder, "check")] == [
+        (False, True)
+    ]

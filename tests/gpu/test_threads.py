@@ -5,6 +5,7 @@ import threading
 
 import pytest
 import torch
+from support.feeds import Noisy, Stream, contents, take
 from support.supervised import events
 
 import surefoot
@@ -91,3 +92,17 @@ def test_a_compiled_models_outputs_are_read_before_its_next_call_reuses_them(
     options = {"device": device, "batch_size": 2, "compile": {"mode": "reduce-overhead"}}
     trainer = surefoot.Trainer(tmp_path, model, lambda model, batch: model(batch), **options)
     assert trainer.evaluate(data)["loss"] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("kind", [Noisy, Stream])
+def test_a_loader_with_workers_pins_nothing_on_the_training_thread(device, kind, monkeypatch):
+    threads, pin = set(), torch.Tensor.pin_memory
+    monkeypatch.setattr(
+        torch.Tensor, "pin_memory", lambda t: threads.add(threading.current_thread()) or pin(t)
+    )
+    loaders = [
+        torch.utils.data.DataLoader(kind(7), 2, num_workers=1, pin_memory=pins)
+        for pins in (True, False)
+    ]
+    assert contents(take(loaders[0], 6)) == contents(take(loaders[1], 6))
+    assert threads and threading.main_thread() not in threads

@@ -1,6 +1,7 @@
 """Picking the feed that does what a user's DataLoader says."""
 
 import logging
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,10 @@ def open_loader(
         init_fn=loader.worker_init_fn,
         context=loader.multiprocessing_context,
         timeout_seconds=loader.timeout or None,
+        pin_memory=loading.pin_memory,
     )
+    if crew.count:  # whose batches are pinned as they arrive
+        loading = replace(loading, pin_memory=False)
     if isinstance(dataset, IterableDataset):
         return StreamFeed(dataset, loading, crew, seed, group, training, same_seeds=dealt)
 
