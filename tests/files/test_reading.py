@@ -9,6 +9,8 @@ import pytest
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
 from surefoot.recipes.files import Classes, Column, limits
+from surefoot.recipes.files.corpus import TEXT
+from surefoot.recipes.lm.documents import Documents
 
 COLUMNS = [Column("text"), Column("label", kind="label")]
 
@@ -261,3 +263,15 @@ def test_labels_that_differ_in_case_are_one_class_only_if_one_is_rare(tmp_path):
     classes = files.Classes.of(files.Row(tmp_path, 1, {"label": label}) for label in labels)
     assert classes.names == ["AM", "Am", "G7"]
     assert [classes.index(label) for label in ("AM", "Am", "g7")] == [0, 1, 2]
+
+
+def test_tokenize_reads_fasta_and_stray_zeros_and_refuses_to_drop_answers(tmp_path):
+    def documents(name, text):
+        (tmp_path / name).write_text(text)
+        reader = Documents(TEXT, by_line=False, skip_bad_rows=False)
+        return [part for part, _ in reader.of(tmp_path / name)]
+
+    assert documents("a.fasta", ">a b\nMK\nV\n>c\nGG\n") == ["MKV", "GG"]
+    assert documents("a.txt", text := "some words\n" * 99 + "\0") == [text]
+    with pytest.raises(SurefootError, match="'completion' would not be trained on"):
+        documents("a.jsonl", '{"text": "2 + 2", "completion": "four"}')

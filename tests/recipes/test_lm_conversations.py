@@ -143,6 +143,14 @@ def test_rows_that_would_lose_their_answer_are_bad(tmp_path):
         assert said in str(refusal.value)
 
 
+def test_an_answer_that_is_marked_as_bad_is_not_learned(tmp_path):
+    rows = [
+        {"messages": turns("a", answer), "label": answer == "good"} for answer in ("good", "bad")
+    ]
+    examples = loaded(tmp_path, rows, skip_bad_rows=True).data.train
+    assert len(examples) == 1 and learned(examples[0])[1] == " good_"
+
+
 def test_no_column_of_text_is_left_out_in_silence(tmp_path, caplog):
     body = "a long text that goes on and on"
     rows = [{"text": body * 4, "title": "its short title", "url": "https://a.example/b"}]

@@ -5,10 +5,10 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +18,8 @@ from surefoot.recipes.files import Column
 from surefoot.toolkit import JobFolder, redacted
 
 log = logging.getLogger("surefoot")
+
+T = TypeVar("T")
 
 _WINDOW = 1024
 _BATCH_TOKENS = 2048
@@ -121,8 +123,8 @@ def pool(states: torch.Tensor, mask: torch.Tensor, how: str) -> torch.Tensor:
     if how == "last":
         return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
     if how == "residues":  # not the start and end tokens
-        place = mask.cumsum(1).unsqueeze(-1)
-        real = real & (place > 1) & (place < place[:, -1:])
+        count = mask.cumsum(1).unsqueeze(-1)
+        real = real & (count > 1) & (count < count[:, -1:])
     if how == "max":
         return states.masked_fill(~real, -torch.inf).amax(1)
     return states.masked_fill(~real, 0).sum(1) / real.sum(1)
@@ -140,20 +142,41 @@ def infer(
     model: torch.nn.Module, tokens: Sequence[Any], padding: int, device: str
 ) -> Iterator[torch.Tensor]:
     """`model(tokens, mask)` for each sample, in order, computed in batches of similar length."""
-    model.to(_device(device)).eval()
-    where = next(model.parameters()).device
-    for start in range(0, len(tokens), _WINDOW):
-        window = range(start, min(start + _WINDOW, len(tokens)))
-        waiting = sorted(window, key=lambda i: -len(tokens[i]))
-        outputs: dict[int, torch.Tensor] = {}
+    where = place(model, device)
+
+    def compute(chosen: list[int]) -> torch.Tensor:
+        batch = pad([tokens[i] for i in chosen], padding)
+        return model(batch["tokens"].to(where), batch["mask"].to(where)).cpu()
+
+    return by_length([len(each) for each in tokens], _BATCH_TOKENS, compute)
+
+
+def by_length(
+    lengths: Sequence[float],
+    budget: float,
+    compute: Callable[[list[int]], Iterable[T]],
+    most: int = _WINDOW,
+) -> Iterator[T]:
+    """Each sample's result, in order. `compute` gets the indices of samples of similar length.
+
+    A batch has at `most` so many samples, and padded is within the `budget` unless it has one.
+    """
+    for start in range(0, len(lengths), _WINDOW):
+        window = range(start, min(start + _WINDOW, len(lengths)))
+        waiting = sorted(window, key=lambda i: -lengths[i])
+        outputs: dict[int, T] = {}
         while waiting:
-            size = max(1, _BATCH_TOKENS // len(tokens[waiting[0]]))
+            size = max(1, int(min(most, budget / lengths[waiting[0]])))
             chosen, waiting = waiting[:size], waiting[size:]
-            batch = pad([tokens[i] for i in chosen], padding)
             with torch.no_grad():
-                output = model(batch["tokens"].to(where), batch["mask"].to(where))
-            outputs.update(zip(chosen, output.cpu(), strict=True))
+                outputs.update(zip(chosen, compute(chosen), strict=True))
         yield from (outputs[i] for i in window)
+
+
+def place(model: torch.nn.Module, device: str) -> torch.device:
+    """Make the model ready to predict on the device with this name, and give that device."""
+    model.to(_device(device)).eval()
+    return next(model.parameters()).device
 
 
 def _device(name: str) -> torch.device:

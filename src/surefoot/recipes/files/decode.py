@@ -43,6 +43,8 @@ _GUESSES = {
 # Almost any bytes decode as Windows-1252, so these are candidates too, in order to be refused.
 _OTHER_SCRIPTS = ("cp1250", "cp1251", "cp1253", "cp932", "cp949", "gb18030", "big5")
 _CONFIDENT = 0.1
+_STRAY_ZEROS = 0.003
+"""Less than their share of random bytes, as in an archive."""
 _LEAST_EVIDENCE = 8
 """Characters that another script would read otherwise. A guess from fewer is chance."""
 _FOREIGN = {
@@ -131,6 +133,8 @@ class DataFile:
             if start.startswith(magic):
                 raise SurefootError(f"{path} is {what}.")
         sample = self.measure()
+        if not self.whole and sample.count(0) < _STRAY_ZEROS * len(sample):
+            sample = sample.replace(b"\0", b"")  # A crawl of any size has a few.
         guess = chardet.detect(
             sample,
             max_bytes=len(sample) or 1,

@@ -15,7 +15,7 @@ from surefoot.recipes.files.labels import is_regression, mark_missing
 from surefoot.recipes.files.marks import follow_marks, mark_columns
 from surefoot.recipes.files.objects import json_line_rows, json_rows
 from surefoot.recipes.files.parquet import parquet_rows
-from surefoot.recipes.files.rows import Check, Row, check_rows
+from surefoot.recipes.files.rows import Check, Row, check_rows, log
 from surefoot.recipes.files.sequences import fasta_rows, smi_rows
 from surefoot.recipes.files.splits import Key, Splits, make_splits, usable
 from surefoot.recipes.files.structures import sdf_rows
@@ -95,8 +95,12 @@ def read_splits(
 
 def peek(file: Path, columns: Sequence[Column]) -> list[Row]:
     """A file's first sound rows, with values as it has them, and `others` for its other fields."""
-    rows, _ = raw_rows(DataFile(file, whole=False), [*columns, EVERY_OTHER])
-    return [row for row in islice(rows, _PEEKED_ROWS) if not row.problem]
+    log.addFilter(quiet := lambda _: False)  # The real reading says it all again.
+    try:
+        rows, _ = raw_rows(DataFile(file, whole=False), [*columns, EVERY_OTHER])
+        return [row for row in islice(rows, _PEEKED_ROWS) if not row.problem]
+    finally:
+        log.removeFilter(quiet)
 
 
 def read_marked(

@@ -26,6 +26,7 @@ _NAMES = {
     "system": ("system_prompt",),
     "tools": (),
     "text": (),
+    "label": ("kto_tag",),
 }
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _ADVICE = "Name the columns with prompt_column= and answer_column=, or one with text_column="
@@ -47,7 +48,7 @@ def columns_of(file: Path, settings: Settings, *, answered: bool = True) -> list
         role = lacking.pop()
         raise SurefootError(f"{file} has no column {chosen[role]!r}. Check {role}_column.")
     if "messages" in roles and not named:
-        roles = {"messages"}
+        roles &= {"messages", "label"}
     elif roles & {"instruction", "prompt", "input"} and ("answer" in roles or not answered):
         # Beside an instruction, `prompt` is the same words in some template.
         roles -= {"messages", "text", "instruction" if "prompt" in named else ""}
@@ -57,8 +58,10 @@ def columns_of(file: Path, settings: Settings, *, answered: bool = True) -> list
         raise SurefootError(f"{file}: give both prompt_column=NAME and answer_column=NAME.")
     else:
         return []
+    verdicts = {str(row.values.get("label")).lower() for row in rows}
+    unused = set() if answered and verdicts <= {"true", "false"} else {"label"}
     # The first rows may lack these, and later ones have them.
-    columns = [column for column in known if column.role in {*roles, "system", "tools"}]
+    columns = [column for column in known if column.role in {*roles, "system", "tools"} - unused]
     if answered:
         check_unread(_without_copies(peek(file, columns)), None if named else _ADVICE)
     return columns
@@ -83,6 +86,8 @@ def is_completion(columns: Collection[files.Column]) -> bool:
 def messages_of(row: files.Row) -> tuple[list[Message], int]:
     """The row's messages, and the first that may be learned. Raises ValueError with the fault."""
     cells = {role: value for role, value in row.values.items() if value is not None}
+    if str(cells.get("label")).lower() == "false":  # as in preference data
+        raise ValueError("its label is false, so its answer is not one to learn")
     system = _turns(cells.get("system", []), "system")
     if "messages" in cells:
         return [*system, *_turns(_decoded(cells["messages"]), None)], 0

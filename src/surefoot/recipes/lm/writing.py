@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from functools import partial
 from itertools import takewhile
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.recipes.lm.models import logits
 from surefoot.recipes.lm.tokens import Tokenizer
+from surefoot.recipes.pretrained import by_length
 
 GAP = "[MASK]"
 TEMPERATURE = 0.7
@@ -51,17 +51,20 @@ def continuations(
     ends: Sequence[int] = (),
 ) -> list[list[int]]:
     """`continuation` for each prompt. A transformers model does those that fit in batches."""
-    found: dict[int, list[int]] = {}
-    batched = count > 0 and hasattr(model, "generate")
-    waiting = [i for i, prompt in enumerate(prompts) if batched and len(prompt) + count <= context]
-    waiting.sort(key=lambda i: -len(prompts[i]))
-    while waiting:
-        size = max(1, _BATCH_TOKENS // (len(prompts[waiting[0]]) + count))
-        chosen, waiting = waiting[:size], waiting[size:]
-        drawn = _generated(model, [prompts[i] for i in chosen], count, temperature, seed, ends)
-        found.update(zip(chosen, drawn, strict=True))
-    alone = partial(continuation, context=context, temperature=temperature, seed=seed, ends=ends)
-    return [found[i] if i in found else alone(model, each, count) for i, each in enumerate(prompts)]
+    options: dict[str, Any] = {"temperature": temperature, "seed": seed, "ends": ends}
+    cached = count > 0 and hasattr(model, "generate")
+    fitting = [prompt for prompt in prompts if cached and len(prompt) + count <= context]
+    together = by_length(
+        [len(prompt) + count for prompt in fitting],
+        _BATCH_TOKENS,
+        lambda chosen: _generated(model, [fitting[index] for index in chosen], count, **options),
+    )
+    return [
+        next(together)
+        if cached and len(prompt) + count <= context
+        else continuation(model, prompt, count, context=context, **options)
+        for prompt in prompts
+    ]
 
 
 def _generated(

@@ -1,8 +1,10 @@
 """Embed and rebuild new molecules, or predict the property that the run was fine-tuned on."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from pydantic import PositiveInt
 
@@ -10,11 +12,11 @@ import surefoot
 from surefoot.recipes import files, tasks
 from surefoot.recipes.job import best_if_any, trained
 from surefoot.recipes.molecule import reading
-from surefoot.recipes.molecule.data import Molecules, collate, report_what_is_cut
+from surefoot.recipes.molecule.data import report_what_is_cut
 from surefoot.recipes.molecule.model import EncoderDecoder, PropertyModel
 from surefoot.recipes.molecule.settings import Settings
-from surefoot.recipes.molecule.tokens import Vocabulary
-from surefoot.recipes.pretrained import known_by, load_trained
+from surefoot.recipes.molecule.tokens import PAD, Vocabulary
+from surefoot.recipes.pretrained import by_length, known_by, load_trained, pad, place
 from surefoot.recipes.settings import Section
 
 
@@ -44,20 +46,20 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
     size = len(vocabulary)
     model = PropertyModel(settings, size, task.outputs) if task else EncoderDecoder(settings, size)
     load_trained(model, surefoot.load_weights(folder, best_if_any(folder) or "last"))
-    trainer = surefoot.Trainer(
-        folder, model, eval_batch_size=options.batch_size, device=options.device
-    )
-    outputs = trainer.predict(
-        Molecules(rows, vocabulary, settings, training=False),
-        lambda model, batch: model(batch.ids),
-        collate_fn=collate,
-    )
+    where = place(model, options.device)
+    tokens = [vocabulary.encode(row["molecule"], settings.max_tokens) for row in rows]
+
+    def compute(chosen: list[int]) -> Iterable[Any]:
+        output = model(pad([tokens[i] for i in chosen], PAD)["tokens"].to(where))
+        return output.cpu() if task else zip(*(part.tolist() for part in output), strict=True)
+
+    outputs = by_length(list(map(len, tokens)), math.inf, compute, options.batch_size)
     for row, output in zip(rows, outputs, strict=True):
         given = {"line": row.line, "name": row["name"], "smiles": row["smiles"]}
         if task:
             yield given | task.prediction(output)
             continue
         embedding, ids = output
-        rebuilt = vocabulary.decode(ids.tolist())
+        rebuilt = vocabulary.decode(ids)
         exact = rebuilt == row["molecule"]
         yield given | {"reconstruction": rebuilt, "exact": exact, "embedding": embedding}

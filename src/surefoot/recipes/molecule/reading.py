@@ -7,7 +7,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from surefoot.errors import need
+from surefoot.errors import SurefootError, need
 from surefoot.recipes import files
 from surefoot.recipes.labelled import label_columns, read_task
 from surefoot.recipes.molecule.settings import Settings
@@ -31,25 +31,39 @@ def read(
     path: Path, settings: Settings, stored: dict[str, Any] | None = None
 ) -> tuple[files.Splits, Task | None]:
     """The rows, and their task if the settings name labels. `stored` is the run's own task."""
-    inputs = columns(settings.smiles_column)
+    inputs, by_scaffold = columns(settings.smiles_column), settings.split_by == "scaffold"
     keys: dict[str, Callable[[files.Row], str] | None]
     keys = {"input": itemgetter("canonical"), "scaffold": _scaffold, "row": None}
 
     def splits(labels: Sequence[files.Column]) -> files.Splits:
-        return files.read_splits(
+        found = files.read_splits(
             path,
             [*inputs, *labels],
             seed=settings.seed,
             check=partial(check, canonical=settings.canonical),
             skip_bad_rows=settings.skip_bad_rows,
-            split_column=settings.split_column,
+            split_column=None
+            if by_scaffold and settings.split_column == "auto"
+            else settings.split_column,
             together=keys[settings.split_by],
         )
+        if by_scaffold and not _has_three_scaffolds(found.rows):
+            raise SurefootError(f"{path} has too few scaffolds to split by. Give split_by=input.")
+        return found
 
     if settings.label_column is None:
         return splits([]), None
     label = files.Column("label", (), "label", override=settings.label_column)
     return read_task(splits, label_columns(path, inputs, label), settings.task, stored)
+
+
+def _has_three_scaffolds(rows: Sequence[files.Row]) -> bool:
+    seen = set()
+    for row in rows:
+        seen.add(_scaffold(row))
+        if len(seen) == 3:
+            return True
+    return False
 
 
 def _scaffold(row: files.Row) -> str:

@@ -21,15 +21,14 @@ _TOKEN = re.compile(
 
 
 def tokenize(smiles: str) -> list[str]:
-    """Raises ValueError at a character that is no token, where `findall` would drop it."""
-    tokens, position = [], 0
-    while position < len(smiles):
-        match = _TOKEN.match(smiles, position)
-        if match is None:
-            raise ValueError(f"{smiles[position]!r} at position {position + 1} is not SMILES")
-        tokens.append(match[0])
+    """Raises ValueError at a character that is no token, which `findall` alone would drop."""
+    tokens = _TOKEN.findall(smiles)
+    if sum(map(len, tokens)) == len(smiles):
+        return tokens
+    position = 0
+    while match := _TOKEN.match(smiles, position):
         position = match.end()
-    return tokens
+    raise ValueError(f"{smiles[position]!r} at position {position + 1} is not SMILES")
 
 
 class Vocabulary:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import surefoot
 from surefoot.recipes.job import best_if_any, trained
-from surefoot.recipes.pretrained import load_trained
+from surefoot.recipes.pretrained import by_length, load_trained, place
 from surefoot.recipes.settings import Section
 from surefoot.recipes.speech.conformer import FromScratch
 from surefoot.recipes.speech.data import Family, Recordings, collate
@@ -14,6 +14,8 @@ from surefoot.recipes.speech.model import Recogniser
 from surefoot.recipes.speech.settings import Settings
 from surefoot.recipes.speech.text import Alphabet
 from surefoot.recipes.speech.wav2vec2 import FineTuned
+
+_BATCH_SECONDS = 120
 
 
 class Options(Section):
@@ -33,13 +35,14 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
     family = _restore(settings, extra["family"])
     model = Recogniser(family.encoder(), family.alphabet)
     load_trained(model, surefoot.load_weights(folder, best_if_any(folder) or "last"))
-    # One at a time: a list may mix seconds with hours, and padding to the longest wastes memory.
-    trainer = surefoot.Trainer(folder, model, eval_batch_size=1, device=options.device)
-    texts = trainer.predict(
-        Recordings(utterances, family),
-        lambda model, batch: model.transcribe(batch["speech"], batch["speech_lengths"]),
-        collate_fn=collate,
-    )
+    where, recordings = place(model, options.device), Recordings(utterances, family)
+
+    def compute(chosen: list[int]) -> list[str]:
+        batch = collate([recordings[index] for index in chosen])
+        return model.transcribe(batch["speech"].to(where), batch["speech_lengths"].to(where))
+
+    seconds = [each.clip.seconds for each in utterances]
+    texts = by_length(seconds, _BATCH_SECONDS, compute, family.eval_batch_size)
     for utterance, text in zip(utterances, texts, strict=True):
         yield {"key": utterance.key, "source": utterance.clip.path, "text": text}
 
