@@ -83,10 +83,10 @@ def measure(setup: Setup) -> list[Figure]:
         return _molecules(bench, [8])
     _save_gpt2(bench.folder)
     return [
-        *_lm_predict(bench, [8, 64]),
+        *_lm_predict(bench, [8, 32]),
         *_speech(bench, [20, 2000]),
-        *_molecules(bench, [20, 5000]),
-        *(_lm_resume(bench, [1, 30]) if setup.has_peer("datasets") else ()),
+        *_molecules(bench, [20, 3000]),
+        *(_lm_resume(bench, [1, 20]) if setup.has_peer("datasets") else ()),
     ]
 
 

@@ -267,6 +267,16 @@ def test_weak_to_strong(probe):
     assert scores(weak, TEXTS, batch_size=3) == approx(soft_labels("run", "stage=weak"))
 
 
+def test_a_probe_refuses_a_backbone_that_has_changed(tmp_path):
+    model = gpt2()
+    train("weak-to-strong", "run", *reviews(), "linear_probe=true", "steps=1").ok()
+    assert soft_labels("run")
+    torch.nn.init.normal_(model.transformer.wpe.weight)
+    model.save_pretrained("base")
+    (tmp_path / "new.txt").write_text(TEXTS[0])
+    assert "has changed since" in command("predict", "run", "--data", "new.txt").refused()
+
+
 def test_a_probe_starts_fine_tuning_as_a_head_on_raw_features():
     features = 5 + 3 * torch.randn(8, 4)
     probe = Probe(features, 2)

@@ -15,11 +15,14 @@ from rdkit.Chem.Scaffolds.MurckoScaffold import MurckoScaffoldSmiles
 from recipes.test_protein import peptides, save_pretrained, tiny_config
 from scipy.stats import mannwhitneyu
 from support.command import surefoot as command
+from support.distributed import on_ranks
 
 import surefoot
-from surefoot.recipes import tasks
+from surefoot.cli import main
+from surefoot.recipes import files, tasks
 from surefoot.recipes.molecule import reading
 from surefoot.recipes.molecule.settings import Settings as MoleculeSettings
+from surefoot.recipes.pretrained import known_by
 from surefoot.recipes.protein import data
 from surefoot.recipes.protein.settings import Settings
 from surefoot.recipes.protein.tokens import ESM_TOKENS, Vocabulary
@@ -217,3 +220,25 @@ def test_saprots_checkpoints_give_their_own_probabilities(tmp_path, kind):
     assert list(row["probabilities"].values()) == pytest.approx(
         logits.softmax(-1).tolist(), abs=1e-5
     )
+
+
+def test_predict_asks_where_a_trained_position_and_a_usual_name_disagree(tmp_path):
+    column, both = (
+        files.Column("sequence"),
+        table(tmp_path / "a.csv", "sequence,b", [("MK", "GG")] * 3),
+    )
+    with pytest.raises(surefoot.SurefootError, match="Training had sequence_column=2"):
+        known_by(column, 2, both)
+    assert known_by(column, 1, both) == known_by(column, 3, both) == column
+
+
+def test_several_labels_score_alike_on_two_processes(tmp_path):
+    rows = [
+        (s, "" if i % 3 else int("K" in s), len(s) + 0.5) for i, s in enumerate(peptides(200, 0))
+    ]
+    file = table(tmp_path / "a.csv", "sequence,a,b", rows)
+    words = ["train", "protein", "--data", str(file), *SCRATCH, "label_column=a,b", "steps=3"]
+    command(*words, "--out", tmp_path / "one").ok()
+    assert on_ranks(2, tmp_path, lambda _: main([*words, "--out", str(tmp_path / "two")])) == [0, 0]
+    one, two = (json.loads((tmp_path / n / "results.json").read_text()) for n in ("one", "two"))
+    assert two["test"] == pytest.approx(one["test"], abs=1e-3)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,9 +14,8 @@ import torch
 import surefoot
 from surefoot.errors import SurefootError, need
 from surefoot.recipes.files import Column
+from surefoot.recipes.files.read import peek
 from surefoot.toolkit import JobFolder, redacted
-
-log = logging.getLogger("surefoot")
 
 T = TypeVar("T")
 
@@ -189,16 +187,30 @@ def _device(name: str) -> torch.device:
         raise SurefootError(f"device={name} cannot be used: {cause}. Try device=cpu.") from error
 
 
-def known_by(column: Column, trained_on: str | int | None) -> Column:
+def known_by(column: Column, trained_on: str | int | None, file: Path) -> Column:
     """`column`, found first by the name that it had in training. New input need not use it."""
     if trained_on is None or column.override is not None:
         return column
     if str(trained_on).isdecimal():
-        choice = f"{column.option}={trained_on}"
-        log.warning("Training had %s. Give that again if this file has the same columns.", choice)
+        by_name, by_place = (
+            _cells(file, c) for c in (column, replace(column, override=trained_on))
+        )
+        if by_name and by_place and by_name[-1] != by_place[-1]:
+            raise SurefootError(
+                f"Training had {column.option}={trained_on}, and in {file} another column looks "
+                f"like the {column.role}. Choose with {column.option}=NAME, or by position."
+            )
         return column
     # Ahead of the role: beside `mutant`, a column named `sequence` holds something else.
     return replace(column, names=(str(trained_on), column.role, *column.names))
+
+
+def _cells(file: Path, column: Column) -> list[Any]:
+    """The first values of a column, or none if the file has no such column."""
+    try:
+        return [cell for row in peek(file, [column]) if (cell := row.values.get(column.role))]
+    except SurefootError:
+        return []
 
 
 def load_trained(model: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import safetensors.numpy
 import xxhash
 
+from surefoot.errors import SurefootError
 from surefoot.recipes.files.corpus import corpus_files, holds_records
 from surefoot.recipes.files.folders import splits_digest
 from surefoot.recipes.files.read import peek
@@ -41,7 +43,8 @@ class _AfterFirstStep:
 
     def after_step(self, trainer: Any, values: Any) -> None:
         while self._pending:
-            self._pending.pop()()
+            with suppress(SurefootError):  # The tokens only save time, so they may be lost.
+                self._pending.pop()()
 
 
 def load(job: Job[Settings], tokenizer: Tokenizer, limit: int | None) -> Loaded:

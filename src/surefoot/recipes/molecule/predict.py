@@ -36,7 +36,7 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict]:
     smiles, name = reading.columns(options.smiles_column)
     rows = files.read_rows(
         data,
-        [known_by(smiles, settings.smiles_column), name],
+        [known_by(smiles, settings.smiles_column, data), name],
         check=partial(reading.check, canonical=settings.canonical),
         skip_bad_rows=options.skip_bad_rows,
     )

@@ -40,7 +40,7 @@ def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any
     columns = input_columns(
         vocabulary, options.sequence_column, options.structure_column, mutants=bool(wild_type)
     )
-    columns = [known_by(column, getattr(settings, column.option)) for column in columns] + [
+    columns = [known_by(column, getattr(settings, column.option), data) for column in columns] + [
         files.Column("id", ("name", "accession", "entry"), required=False)
     ]
     checked = partial(check, wild_type=wild_type)

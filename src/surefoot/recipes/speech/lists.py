@@ -96,7 +96,7 @@ def read_input(
         raise SurefootError(f"{path} holds no recording. Give one, or a list of them.")
     else:
         key, source, *others = _columns(source_column, None, transcripts=False)
-        columns = [key, known_by(source, settings.source_column), *others]
+        columns = [key, known_by(source, settings.source_column, path), *others]
         return [
             row["utterance"]
             for part in data_files(path).values()

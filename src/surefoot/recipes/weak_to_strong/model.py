@@ -131,6 +131,13 @@ class Backbone:
         spare = 2 if self.is_encoder and self.config.model_type != "bert" else 0
         return min(self.max_length, self.tokenizer.model_max_length, positions - spare)
 
+    @cached_property
+    def landmark(self) -> np.ndarray:
+        """Tokens whose features tell this backbone from any other."""
+        return np.array(
+            self.tokenizer("a good film, and a bad one").input_ids[: self.limit], np.int32
+        )
+
     def encode(self, texts: Sequence[str], where: str) -> list[np.ndarray]:
         limit, tokens, lengths = self.limit, [], []
         for start in range(0, len(texts), _TEXTS_AT_ONCE):

@@ -37,7 +37,7 @@ class Options(Section):
 def predict(folder: str, data: Path, options: Options) -> Iterator[dict[str, Any]]:
     folder = _stage_folder(folder, options.stage)
     settings, extra = trained(folder, Settings)
-    column = known_by(text_column(options.text_column), settings.text_column)
+    column = known_by(text_column(options.text_column), settings.text_column, data)
     rows = files.read_rows(data, [column], skip_bad_rows=options.skip_bad_rows)
     texts, classes = [row["text"] for row in rows], extra["classes"]
 
@@ -60,12 +60,31 @@ def restore(
     backbone = Backbone(Model(**stored | {"load": load}), extra["role"], settings.max_length)
     if settings.linear_probe:
         model = backbone.classifier(None)
+        if "landmark" in extra:
+            _check_unchanged(backbone, model, extra["landmark"], settings.precision)
         model.score = Probe(torch.zeros(1, len(weights["mean"])), classes)
         model.score.load_state_dict(weights)
     else:
         model = backbone.classifier(classes)
         load_trained(model, weights)
     return backbone, model
+
+
+@torch.no_grad()
+def _check_unchanged(
+    backbone: Backbone, model: Classifier, before: list[float], precision: str
+) -> None:
+    """A probe's run holds only its head, which fits no other backbone."""
+    tokens, expected = torch.from_numpy(backbone.landmark).long()[None], torch.tensor(before)
+    found = model.eval()(tokens, torch.ones_like(tokens))[0, : len(before)]
+    exact = precision == "fp32" and next(model.parameters()).dtype == torch.float32
+    # A GPU may compute fp32 products with fewer bits.
+    tolerance = (0.01 if exact else 0.1) * expected.norm()
+    if found.shape != expected.shape or (found - expected).norm() > tolerance:
+        raise SurefootError(
+            f"{backbone.source.name} has changed since the probe was trained on its features. "
+            "Put that version back, or train again with --fresh."
+        )
 
 
 def _stage_folder(folder: str, name: str | None) -> str:

@@ -149,11 +149,13 @@ class Learner:
             stale = stored is not None and stored.get("teacher") != config["teacher"]
             if stale:
                 log.warning("The weak model has changed, so %s starts again.", stage.name)
-        extra = {
+        extra: dict[str, Any] = {
             "role": self.role,
             "classes": self.data.classes.names,
             "backbone": own.model_dump(mode="json") | {"model": self.backbone.source.name},
         }
+        if self.probe:
+            extra["landmark"] = self.features["landmark"][0, :32].tolist()
         return job.trainer_options(
             data=self.data.digest,
             config=config,
@@ -186,7 +188,7 @@ class Learner:
             )
             return {
                 part: _outputs(frozen, tokens, self.collate_tokens)
-                for part, tokens in self.tokens.items()
+                for part, tokens in (self.tokens | {"landmark": [self.backbone.landmark]}).items()
             }
 
         rows = [
@@ -198,7 +200,9 @@ class Learner:
             common.split_by,
         ]
         model = [self.backbone.source.name, own.load, own.pooling, common.precision]
-        return self.cached(f"{self.role}.features", [rows, model, common.max_length], compute)
+        return self.cached(
+            f"{self.role}.features", [rows, model, common.max_length, "landmark"], compute
+        )
 
     def cached(self, name: str, key: list[Any], compute: Callable[[], Arrays]) -> Arrays:
         text = json.dumps([self.data.digest, key], sort_keys=True)
