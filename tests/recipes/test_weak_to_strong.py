@@ -195,7 +195,7 @@ def test_a_probe_computes_each_rows_features_once(line, inputs, spy, tmp_path):
     out = tmp_path / "run"
     for losses in ("confidence", "confidence,product"):
         command(*line(out, "linear_probe=true", f"losses={losses}")).ok()
-        assert sum(calls()) == (64 + 10 + 30) + (32 + 10 + 30)
+        assert sum(calls()) == (64 + 10 + 30 + 1) + (32 + 10 + 30 + 1)  # and the landmark
     assert summary(out)["test_accuracy"][CEILING] > 0.8
     assert_predicts_as_in_training(out, inputs, STUDENT)
 
