@@ -148,6 +148,40 @@ def test_a_restart_runs_the_code_that_the_job_began_with(tmp_path, flags):
     assert notes(tmp_path, "reloaded") == ["the second"]
 
 
+@pytest.mark.parametrize("words", [["script.py"], ["-m", "script"]])
+def test_a_file_that_is_imported_under_two_names_is_kept_for_both(tmp_path, monkeypatch, words):
+    body = """
+        RATE = "first"
+        if __name__ == "__main__":
+            import script  # as a helper of the script might
+            note(seen=[RATE, script.RATE])
+            if START == 0:
+                text = open(__file__).read()
+                open(__file__, "w").write(text.replace('"first"', '"the second"'))
+                die()
+    """
+    supervised.script(tmp_path, body)
+    monkeypatch.chdir(tmp_path)
+    assert command.surefoot("run", *words).ok().err.count("script.py has changed") == 1
+    assert notes(tmp_path, "seen") == [["first", "first"]] * 2
+
+
+def test_a_module_that_the_script_writes_is_run_as_written(tmp_path):
+    body = """
+        time.sleep(0.05)  # a file's time lags by a tick of the clock
+        trial = min(START, 1)  # as if the first were finished, and so skipped
+        if START < 2:
+            with open(f"{HERE}/trial_settings.py", "w") as file:
+                file.write(f"RATE = {10**trial}")
+        import trial_settings
+        note(rate=trial_settings.RATE)
+        if START < 2:
+            die()
+    """
+    supervised.run(tmp_path, body).ok()
+    assert notes(tmp_path, "rate") == [1, 10, 10]
+
+
 @pytest.mark.parametrize(
     ("library", "before", "after", "preloaded"),
     [

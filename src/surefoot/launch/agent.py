@@ -109,10 +109,10 @@ class Agent(SimpleElasticAgent):
             "local_ranks": self._local_ranks,
             "used_gpu": any(rank.used_gpu for rank in self._ranks),
         }
-        ids = {}
+        ids, began = {}, time.time()
         for rank, worker in zip(self._ranks, worker_group.workers, strict=True):
             environment = self._environment(worker_group, worker)
-            ids[worker.local_rank] = rank.start(environment, job, self._nodes.decided)
+            ids[worker.local_rank] = rank.start(environment, job, began, self._nodes.decided)
             if rank.why_cold and rank.why_cold not in self._said:
                 self._said.add(rank.why_cold)
                 say(f"Restarts are cold, as {rank.why_cold}.")

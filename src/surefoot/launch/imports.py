@@ -17,6 +17,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 import surefoot
+from surefoot.launch.output import say
 from surefoot.storage.content import checksum
 from surefoot.supervision import Supervisor
 
@@ -33,55 +34,82 @@ def library_folders() -> tuple[str, ...]:
 class KeptCode:
     """The program's own files as the job first ran them, in a file that outlives the rank."""
 
-    def __init__(self, descriptor: int, supervisor: Supervisor) -> None:
-        self._descriptor, self._supervisor = descriptor, supervisor
+    def __init__(self, descriptor: int, supervisor: Supervisor, began: float) -> None:
+        """`began` is the `time.time` at which this start of the job began."""
+        self._descriptor, self._supervisor, self._began = descriptor, supervisor, began
         with open(descriptor, "rb", closefd=False) as file:
             file.seek(0)
             whole, newline, _torn = file.read().rpartition(b"\n")
         os.ftruncate(descriptor, len(whole + newline))
-        self._kept = {
-            path: text.encode("latin-1") for path, text in map(json.loads, whole.splitlines())
+        self._kept: dict[str, tuple[bytes, bool]] = {
+            path: (text.encode("latin-1"), is_new)
+            for path, text, is_new in map(json.loads, whole.splitlines())
         }
-        self._loaded: set[str] = set()
+        """Each file's source, and whether it was written during the start that loaded it."""
+        self._loaded: set[tuple[str, str]] = set()
+        self._first_read: dict[str, bytes | None] = {}
+        self._libraries = library_folders()
+        self._load: Callable[..., CodeType] = SourceFileLoader.get_code  # type: ignore[assignment]
 
     def install(self) -> None:
-        libraries, load = library_folders(), SourceFileLoader.get_code
-
         def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-            path = loader.get_filename(fullname)
-            if not path.startswith(libraries) and (source := self.if_edited(path)) is not None:
-                return loader.source_to_code(source, path)
-            return load(loader, fullname)
+            return self.code_of(loader, fullname, loaded_as=loader.name)
 
         SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
 
-    def if_edited(self, path: str) -> bytes | None:
+    def code_of(self, loader: Any, fullname: str, *, loaded_as: str) -> CodeType:
+        if not isinstance(loader, SourceFileLoader):
+            return loader.get_code(fullname)
+        path = loader.get_filename(fullname)
+        source = None if path.startswith(self._libraries) else self.if_edited(path, loaded_as)
+        if source is None:
+            return self._load(loader, fullname)
+        return loader.source_to_code(source, path)
+
+    def if_edited(self, path: str, module: str) -> bytes | None:
         """The source that the job began with, if the file now holds another."""
-        # A program that loads a file twice, as with `reload`, means to see its changes.
-        if path in self._loaded:
-            linecache.cache.pop(path, None)
-            return None
-        self._loaded.add(path)
         try:
             with io.open_code(path) as file:
-                now = file.read()
+                now, is_new = file.read(), os.fstat(file.fileno()).st_mtime > self._began
         except OSError:
-            now = None
-        kept = self._kept.get(path, now)
+            now, is_new = None, False
+        first = path not in self._first_read
+        # A program that loads a module twice, as with `reload`, means to see its changes. One that
+        # reaches a file under a second name, as when a helper imports the script, does not.
+        if (path, module) in self._loaded or self._first_read.setdefault(path, now) != now:
+            linecache.cache.pop(path, None)
+            return None
+        self._loaded.add((path, module))
+        kept, was_new = self._kept.get(path, (None, False))
+        # What is written anew in each start is the program's output, such as a trial's settings.
+        generated = was_new and is_new and kept != now
+        if now is not None and (kept is None or generated):
+            kept = now
+            self._keep(path, now, is_new)
         if kept is None:
             return None
         self._supervisor.code[path] = checksum(kept)
-        if path not in self._kept and self._supervisor.pid == os.getpid():
-            line = json.dumps([path, kept.decode("latin-1")]).encode() + b"\n"
-            os.pwrite(self._descriptor, line, os.fstat(self._descriptor).st_size)
+        if generated:
+            _tell(f"{path} was written again since the restart. This job runs it as it is now.")
         if kept == now:
             return None
         self._supervisor.edited.add(path)
-        if os.environ.get("RANK") == "0":
-            print(f"surefoot: {path} has changed. This job runs it as it was.", file=sys.stderr)
+        if first:
+            _tell(f"{path} has changed. This job runs it as it was.")
         # For tracebacks, and for compilers that read a function's source, such as Triton.
         linecache.cache[path] = (len(kept), None, decode_source(kept).splitlines(True), path)
         return kept
+
+    def _keep(self, path: str, source: bytes, is_new: bool) -> None:
+        self._kept[path] = source, is_new
+        if self._supervisor.pid == os.getpid():
+            line = json.dumps([path, source.decode("latin-1"), is_new]).encode() + b"\n"
+            os.pwrite(self._descriptor, line, os.fstat(self._descriptor).st_size)
+
+
+def _tell(message: str) -> None:
+    if os.environ.get("RANK") == "0":
+        say(message)
 
 
 def watch_generators(stop_preloading: Callable[[list[str]], None]) -> None:

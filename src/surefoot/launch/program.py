@@ -86,7 +86,7 @@ def _execute(program: Program, kept: KeptCode) -> None:
         _forget_namesakes(program.home)
     kept.install()
     if program.is_module:
-        code = _load_module(program.target, main)
+        code = _load_module(program.target, main, kept)
     else:
         code = _load_script(program.target, main, kept)
     exec(code, vars(main))
@@ -108,13 +108,13 @@ def _forget_namesakes(home: str) -> None:
 def _load_script(name: str, main: ModuleType, kept: KeptCode) -> CodeType:
     path = main.__file__ = os.path.join(os.getcwd(), name)
     loader = main.__loader__ = SourceFileLoader("__main__", path)
-    source = kept.if_edited(path)
+    source = kept.if_edited(path, "__main__")
     return compile(
         loader.get_data(path) if source is None else source, path, "exec", dont_inherit=True
     )
 
 
-def _load_module(name: str, main: ModuleType) -> CodeType:
+def _load_module(name: str, main: ModuleType, kept: KeptCode) -> CodeType:
     spec: Any = None
     try:
         spec = importlib.util.find_spec(name)
@@ -130,7 +130,7 @@ def _load_module(name: str, main: ModuleType) -> CodeType:
         __spec__=spec, __file__=spec.origin, __loader__=spec.loader, __package__=spec.parent
     )
     sys.argv[0] = spec.origin
-    return spec.loader.get_code(spec.name)
+    return kept.code_of(spec.loader, spec.name, loaded_as="__main__")
 
 
 def _described(error: BaseException) -> dict[str, str]:

@@ -80,8 +80,10 @@ class Rank:
         os.waitpid(self.server, 0)
         self._channel.close()
 
-    def start(self, environment: dict[str, str], job: dict[str, Any], beat: Beat) -> int:
-        """Returns the process's id."""
+    def start(
+        self, environment: dict[str, str], job: dict[str, Any], began: float, beat: Beat
+    ) -> int:
+        """Returns the process's id. `began` is when this start did, the same for every rank."""
         place = environment["RANK"], environment["WORLD_SIZE"]
         stale = self._place not in (None, place)  # its libraries may have read the old ones
         self._place, self._number = place, int(environment["RANK"])
@@ -91,7 +93,7 @@ class Rank:
             if stale or not self._channel.open:
                 self._stop_server()
                 self._start_server()
-            self._channel.send({"environment": environment, "job": job})
+            self._channel.send({"environment": environment, "job": job, "began": began})
             self._pid, self.exit = 0, None
             self._wait(lambda: bool(self._pid or self.exit), beat)
             if self._pid:

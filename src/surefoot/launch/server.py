@@ -48,7 +48,7 @@ def serve(supervisor: Channel, files: list[int], program: Program, *, warm: bool
     if warm:
         watch_generators(above.preload_only)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-    run_as_main(program, KeptCode(code, above), channel.send)
+    run_as_main(program, KeptCode(code, above, request["began"]), channel.send)
 
 
 class _Server:
