@@ -1,11 +1,14 @@
 """Who may join a job, and where a scheduler tells its nodes to meet."""
 
 import os
+import signal
 import socket
 import stat
 
+import psutil
 import pytest
 from support import command, supervised
+from support.processes import wait_until
 from support.supervised import notes
 
 from surefoot import SurefootError
@@ -55,6 +58,59 @@ def test_slurms_tasks_know_their_place_on_their_node(variables):
     variables(SLURM_STEP_NUM_TASKS=7, SLURM_STEP_NUM_NODES=4, SLURM_STEP_TASKS_PER_NODE="1,2(x3)")
     variables(SLURM_NODEID=2, SLURM_PROCID=4, SLURM_LOCALID=1, SLURM_GPUS_PER_TASK="h100:4")
     assert slurm.Step.find() == slurm.Step(tasks=7, task=4, local_task=1, local_tasks=2, gpus=4)
+
+
+def test_a_slurm_task_that_is_its_own_job_counts_its_local_ranks_from_zero(tmp_path):
+    env = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": "1"}
+    env |= {"SLURM_PROCID": "1", "SLURM_LOCALID": "1"}
+    supervised.run(tmp_path, PLACE, "--nnodes", 1, env=env).ok()
+    assert notes(tmp_path, "place") == [list("0011")]
+
+
+def test_a_slurm_task_with_another_secret_is_told_so(tmp_path):
+    script = supervised.script(tmp_path, "")
+    env = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_ID": str(os.getpid())}
+    host = command.start("run", script, env=env | {"SUREFOOT_JOB_SECRET": "ours"})
+    env |= {"SUREFOOT_JOB_SECRET": "theirs", "SLURM_PROCID": "1", "SLURM_LOCALID": "1"}
+    try:
+        wait_until(lambda: psutil.Process(host.pid).net_connections())
+        refused = command.surefoot("run", script, env=env | {"SUREFOOT_TIMEOUT": "3"})
+    finally:
+        host.kill()
+    assert refused.status == 2 and "the same SUREFOOT_JOB_SECRET" in refused.err
+
+
+@pytest.mark.parametrize("status", [0, 75])
+def test_a_spare_node_ends_as_the_job_does(tmp_path, monkeypatch, status):
+    meet = nodes.SeveralNodes.next_rendezvous
+
+    def noted(self):
+        (tmp_path / f"met-{os.getpid()}").touch()
+        return meet(self)
+
+    monkeypatch.setattr(nodes.SeveralNodes, "next_rendezvous", noted)
+    body = f"""
+        note(began=True)
+        while not os.path.exists(f"{{HERE}}/end"):
+            time.sleep(0.02)
+        sys.exit({status})
+    """
+    flags = ("--nnodes", 2, "--rdzv-endpoint", f"{LOOPBACK}:{free_port()}")
+    words = ("run", *flags, supervised.script(tmp_path, body))
+    jobs = [command.start(*words) for _ in range(2)]
+    try:
+        wait_until(lambda: len(notes(tmp_path)) == 2)
+        batch = {"SLURM_JOB_ID": "1", "ENVIRONMENT": "BATCH", "PATH": str(tmp_path)}
+        jobs += [command.start(*words), warned := command.start(*words, env=batch)]
+        wait_until(lambda: len(list(tmp_path.glob("met-*"))) == 4)
+        # Only the first node may requeue the job, and only once all have saved.
+        os.kill(warned.pid, signal.SIGUSR1)
+        assert "queue" not in warned.end().err
+        (tmp_path / "end").touch()
+        assert [job.end().status for job in jobs[:3]] == [status] * 3
+    finally:
+        for job in jobs:
+            job.kill()
 
 
 def test_two_slurm_jobs_whose_numbers_give_one_port_stay_two(tmp_path):

@@ -4,6 +4,8 @@ Nodes unpickle what they find in those stores, and torch's have no password. So 
 loopback, and the gate passes on the connections of the machines that it has admitted.
 
     gate: greeting, nonce      node: nonce, proof, job      gate: proof, job, the store's port
+
+The connection then stays open, and the gate's last word on it is the job's exit status.
 """
 
 import asyncio
@@ -107,10 +109,11 @@ class Gate:
         self._admitted = {self._address, LOOPBACK}
         self._refused: set[str] = set()
         self._servers: dict[int, asyncio.Server] = {}
+        self._lines: set[asyncio.StreamWriter] = set()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="surefoot-gate", daemon=True).start()
         self._store_port = self.expose(store_port)
-        self._serve(listener, self._admit)
+        self._door = self._serve(listener, self._admit)
 
     def expose(self, port: int) -> int:
         """Open a way to a port on loopback. Returns the port at which the nodes find it."""
@@ -118,6 +121,16 @@ class Gate:
 
     def close(self, port: int) -> None:
         self._loop.call_soon_threadsafe(self._servers.pop(port).close)
+
+    def announce_end(self, status: int) -> None:
+        """Tell every node, and admit no more: one that comes now belongs to the next job."""
+
+        def tell() -> None:
+            for line in self._lines:
+                line.write(bytes([status % 256]))
+
+        self.close(self._door)
+        self._loop.call_soon_threadsafe(tell)
 
     def _serve(self, listener: socket.socket, handle: _Handler) -> int:
         async def serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -144,7 +157,11 @@ class Gate:
         if not objection:
             self._admitted.add(peer)
             writer.write(_PORT.pack(self._store_port))
-            await reader.read(1)  # the node watches this connection, to learn if it is cut off
+            self._lines.add(writer)
+            try:
+                await reader.read(1)  # the node watches this connection, to learn if it is cut off
+            finally:
+                self._lines.discard(writer)
 
     async def _pass_on(
         self, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter

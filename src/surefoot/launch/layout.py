@@ -53,7 +53,8 @@ class Layout:
             order = text if (text := env.get("PET_NODE_RANK", "")).isdecimal() else 0
             return cls(nproc or 1, *(nodes or (1, 1)), endpoint, int(order))
         nproc, nodes = nproc or step.gpus or 1, nodes or (step.tasks, step.tasks)
-        place = step.task, step.local_task, step.local_tasks
+        # With --nnodes 1, each task is a job of its own, and shares its machine with no other.
+        place = (step.task, step.local_task, step.local_tasks) if nodes[1] > 1 else (0, 0, 1)
         return cls(nproc, *nodes, endpoint or step.endpoint(), *place)
 
 

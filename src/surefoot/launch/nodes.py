@@ -6,6 +6,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import Any
@@ -54,6 +55,8 @@ class OneNode(RendezvousHandler):
         self.job = os.urandom(8).hex()
         self.starts = self.rank = 0
         self.size = 1
+        self.status = 1
+        """What this supervisor exits with. Set it before `shutdown`."""
         self.environment = interface_towards(address)
         self._address = address
         self._ending: Ending | None = None
@@ -115,12 +118,14 @@ class SeveralNodes(OneNode):
         self._silence = min(_SILENCE_SECONDS, timeout_seconds())
         self._gate: Gate | None = None
         self._ranks_port = 0
-        self._passed_over: set[int] = set()
+        self._passed_over: dict[int, str] = {}
+        self._round: Any = None
+        self._host_status: int | None = None
         ours = Pass.of(f"{endpoint.owner} {program}")
         address, self._store = self._connect(endpoint, ours, may_host=layout.local_task == 0)
         super().__init__(address)
         self._hosts = self._gate is not None
-        self._round: Any = None
+        self.rank = 0 if self._hosts else -1  # until they have met
         self._leaving = False
         self.job = self._store.compare_set("job", "", self.job).decode()
         wanted = f"{least}:{most}"
@@ -163,6 +168,9 @@ class SeveralNodes(OneNode):
                 if store := self._try(endpoint, address, ours, may_host=may_host):
                     return address, store
             if time.monotonic() > deadline:
+                for objection in (OTHER_JOB, OTHER_SECRET):
+                    if objection in self._passed_over.values():
+                        raise _refusal(endpoint, objection)
                 raise TrainingError(
                     f"No supervisor answers at {endpoint}: {why}. Start the same command on "
                     "that node, and let this one reach the port."
@@ -188,10 +196,10 @@ class SeveralNodes(OneNode):
                 if endpoint.spare_ports:
                     if port not in self._passed_over:
                         say(f"Port {port} of {endpoint.host} {stranger}. Trying the next.")
-                    self._passed_over.add(port)
+                    self._passed_over[port] = str(stranger)
                     continue
                 raise _refusal(endpoint, str(stranger)) from None
-            _exit_when_cut_off(line, endpoint, self._silence)
+            _watch_host(line, endpoint, self._silence, self._follow_host)
             if (joined := _join_store(address, store_port, 2 * self._silence)) is None:
                 raise TrainingError(
                     f"The supervisor at {endpoint} has admitted this node, which cannot reach its "
@@ -199,6 +207,14 @@ class SeveralNodes(OneNode):
                 )
             return joined
         return None
+
+    def _follow_host(self, status: int | None) -> None:
+        """A node that waits to meet, as a spare does, has no ranks to tell it how the job ends."""
+        if status is not None:
+            self._host_status = status
+            if self._round is None:
+                say(f"The job has ended, with status {status}.")
+                os._exit(status)  # from any thread, as the main one may be waiting in the store
 
     def _new_ranks_store(self) -> int:
         assert self._gate is not None
@@ -209,6 +225,7 @@ class SeveralNodes(OneNode):
 
     def next_rendezvous(self) -> RendezvousInfo:
         self._round = None
+        self._follow_host(self._host_status)
         met = self._rendezvous.next_rendezvous()
         self._round, self.rank, self.size = met.store, met.rank, met.world_size
         if self._hosts:
@@ -255,6 +272,8 @@ class SeveralNodes(OneNode):
 
     def shutdown(self) -> bool:
         """The host stays until the others have learnt how the job ended."""
+        if self._gate is not None:
+            self._gate.announce_end(self.status)
         with contextlib.suppress(dist.DistError):
             if self._round is not None:
                 self._round.add("left", 1)
@@ -263,7 +282,7 @@ class SeveralNodes(OneNode):
                     if time.monotonic() > deadline:
                         break
                     time.sleep(0.05)
-                time.sleep(0.1 * self._hosts)  # the last answer is still passing the gate
+        time.sleep(0.1 * self._hosts)  # the last answer is still passing the gate
         return self._rendezvous.shutdown() if self._hosts else True
 
 
@@ -292,8 +311,10 @@ def unreachable(endpoint: Endpoint | None) -> str:
     )
 
 
-def _exit_when_cut_off(line: socket.socket, endpoint: Endpoint, seconds: float) -> None:
-    """A call to a store that cannot be reached never returns, whatever its timeout."""
+def _watch_host(
+    line: socket.socket, endpoint: Endpoint, seconds: float, on_end: Callable[[int], None]
+) -> None:
+    """Exit if cut off: a call to a store that cannot be reached never returns."""
     line.settimeout(None)
     line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     pause = max(1, round(seconds / 3))
@@ -303,7 +324,8 @@ def _exit_when_cut_off(line: socket.socket, endpoint: Endpoint, seconds: float) 
 
     def listen() -> None:
         try:
-            line.recv(1)
+            if status := line.recv(1):
+                on_end(status[0])
         except ConnectionError:
             pass  # the host has ended, which the next call to its store will find
         except OSError:

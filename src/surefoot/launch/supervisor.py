@@ -57,12 +57,7 @@ def supervise(program: Program, layout: Layout, *, cold: bool = False) -> int:
 
 def _run_agent(ranks: list[Rank], program: Program, layout: Layout, why_cold: str | None) -> int:
     from torch.distributed import DistError
-    from torch.distributed.elastic.rendezvous import (
-        RendezvousClosedError,
-        RendezvousError,
-        RendezvousGracefulExitError,
-        RendezvousTimeoutError,
-    )
+    from torch.distributed.elastic.rendezvous import RendezvousError, RendezvousTimeoutError
 
     from surefoot.launch.agent import Agent, Ended
     from surefoot.launch.nodes import OneNode, SeveralNodes, unreachable
@@ -73,9 +68,8 @@ def _run_agent(ranks: list[Rank], program: Program, layout: Layout, why_cold: st
     with ExitStack() as stack:
         try:
             nodes = OneNode()
-            if (
-                os.getpid() == 1
-            ):  # a container's first process gets no signal that it does not handle
+            # A container's first process gets no signal that it does not handle.
+            if os.getpid() == 1:
                 signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
             if layout.endpoint is not None and layout.most_nodes > 1:
                 say(f"Meeting the other nodes at {layout.endpoint}.")
@@ -91,11 +85,9 @@ def _run_agent(ranks: list[Rank], program: Program, layout: Layout, why_cold: st
                     signal.signal(number, agent.forward)
                     stack.callback(signal.signal, number, signal.SIG_IGN)
             agent.run()
-            status = 0  # this node was a spare one to the end
+            raise RendezvousError  # the host has closed the meeting, and has not said why
         except Ended as ended:
-            status = ended.args[0]
-        except (RendezvousClosedError, RendezvousGracefulExitError):
-            return 0
+            status = nodes.status = ended.args[0]
         except RendezvousTimeoutError:
             raise TrainingError(
                 f"Fewer than {layout.least_nodes} nodes came to {layout.endpoint} in time. Start "
