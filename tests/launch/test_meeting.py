@@ -113,6 +113,18 @@ def test_a_spare_node_ends_as_the_job_does(tmp_path, monkeypatch, status):
             job.kill()
 
 
+def test_the_first_node_says_why_another_has_ended_the_job(tmp_path):
+    body = """
+        import surefoot
+        if RANK:
+            raise surefoot.SurefootError("No data here.")
+    """
+    flags = ("--nnodes", 2, "--rdzv-endpoint", f"{LOOPBACK}:{free_port()}")
+    words = ("run", *flags, supervised.script(tmp_path, body))
+    for ended in [job.end() for job in [command.start(*words) for _ in range(2)]]:
+        assert ended.status == 2 and ended.err.count("Error: No data here.") == 1
+
+
 def test_two_slurm_jobs_whose_numbers_give_one_port_stay_two(tmp_path):
     script = supervised.script(tmp_path, f"{PLACE}; note(job=os.environ['TORCHELASTIC_RUN_ID'])")
     step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NUM_NODES": "1"}

@@ -154,6 +154,9 @@ class Agent(SimpleElasticAgent):
         if ending.status is None and self._stopping:
             ending = Ending(TIME_LIMIT_STATUS)
         if ending.status is not None:
+            if ending.traceback and ending.node != self._nodes.rank == 0:
+                why = ending.traceback.strip().rpartition("\n")[2].removeprefix("surefoot: ")
+                say(f"Node {ending.node} has ended the job: {why}")
             if ending.failure:
                 say(f"{ending.cause}. Giving up, as {MOST_IDLE_RESTARTS} restarts got no further.")
             raise Ended(ending.status)
