@@ -335,6 +335,7 @@ def test_each_trial_of_transformers_has_its_own_result_and_resumes(kind, monkeyp
         patch.setenv("DIE_IN", "8")
         sweep(status=-9)
     assert sweep() == wanted and steps() == total - 6 and wanted[0] != wanted[1]
+    assert sweep() == wanted and steps() == 0
 
 
 def test_a_new_head_that_was_drawn_before_the_seed_resumes():

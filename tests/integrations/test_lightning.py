@@ -1,7 +1,8 @@
 """Lightning's own features, through kills and against the stock trainer."""
 
+import dataclasses
 import inspect
-import logging
+import itertools
 import os
 import shutil
 from functools import partial
@@ -256,44 +257,49 @@ def test_the_runs_log_has_what_the_loggers_get(tmp_path):
     assert passed(tmp_path)[-1] == "end"
 
 
-def logged_job(*args, **options):
-    logging.getLogger().handlers.clear()  # pytest's, which would take the notices
-    job(*args, **options)
+def test_what_a_hook_adds_that_needs_pickle_comes_back(tmp_path):
+    @dataclasses.dataclass
+    class Note:
+        batches: int
 
-
-def test_what_a_hook_adds_that_needs_pickle_is_announced(tmp_path, capfd):
     class Configured(Module):
         def on_save_checkpoint(self, checkpoint):
-            super().on_save_checkpoint(checkpoint)
-            checkpoint["config"] = inspect.Signature()
+            checkpoint |= {"config": inspect.Signature(), "note": Note(self.batches)}
 
         def on_load_checkpoint(self, checkpoint):
-            super().on_load_checkpoint(checkpoint)
             assert checkpoint["config"] == inspect.Signature()
+            self.batches = checkpoint["note"].batches
 
-    finish(logged_job, tmp_path, ["batch 1.3"], module=Configured)
-    assert "'config' is a Signature, which cannot be stored" in capfd.readouterr().err
+    options = {"module": Configured, "ignore": "model.batches"}
+    killed = finish(job, tmp_path / "killed", ["batch 1.3"], **options)
+    assert killed["result"] == finish(job, tmp_path / "straight", **options)["result"]
 
 
-def test_a_hook_that_needs_a_finished_epoch(tmp_path, capfd):
+def test_a_hook_that_needs_a_finished_epoch(tmp_path):
     class Late(Module):
         def on_save_checkpoint(self, checkpoint):
             super().on_save_checkpoint(checkpoint)
             checkpoint["valid"] = self.trainer.callback_metrics["valid0"]
 
-    assert finish(logged_job, tmp_path, ["batch 1.3"], module=Late, noise=False)["step"] == 6
-    assert capfd.readouterr().err.count("failed in the first epoch, with KeyError('valid0')") == 1
+    options = {"module": Late, "noise": False}
+    assert start(job, tmp_path / "stock", stock=True, **options) == 0
+    assert finish(job, tmp_path / "ours", KILLS[:3], **options)["result"] == result(
+        tmp_path / "stock"
+    )
 
 
 @pytest.mark.lapse
-def test_state_that_no_hook_saves_is_found_out(tmp_path, capfd):
-    class Forgetful(Module):
-        def on_load_checkpoint(self, checkpoint):
-            pass
+def test_state_that_cannot_be_stored_is_named_when_the_check_fails(tmp_path, capfd):
+    class Counting(Module):
+        def on_train_start(self):
+            self.count = itertools.count(1)
 
-    assert start(job, tmp_path, "batch 1.4", every=3, module=Forgetful) == -9
-    assert start(job, tmp_path, every=3, module=Forgetful) == 1  # the job makes warnings errors
-    assert [e["same"] for e in events(tmp_path / "surefoot", "check")] == [False]
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) / next(self.count)
+
+    assert start(job, tmp_path, "batch 1.4", every=3, module=Counting) == -9
+    assert start(job, tmp_path, every=3, module=Counting) == 1
+    assert "cannot be stored: model.count (a count)" in capfd.readouterr().err
 
 
 class Plain(L.LightningModule):

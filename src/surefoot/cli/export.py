@@ -6,9 +6,8 @@ LoRA is merged. OUT may hold fields: 'best-{step}-{valid/loss:.3f}.safetensors'.
 """
 
 import argparse
-import os
 
-from surefoot.cli import output
+from surefoot.cli import output, steering
 from surefoot.errors import SurefootError
 
 
@@ -37,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
 
     output.show_notices()
     path = export(
-        os.path.expanduser(args.folder),
+        steering.within(args.folder),
         args.out,
         which=args.which,
         average=args.average,

@@ -8,16 +8,25 @@ from surefoot.errors import SurefootError, TrainingError
 from surefoot.folder import messages
 from surefoot.folder.branch import last_started
 from surefoot.folder.folder import RunFolder
-from surefoot.folder.stages import read_stages, stage_location
+from surefoot.folder.stages import holds_run, read_stages, stage_location
 
 
 def add_folder(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", help="a run folder: a path or a URL")
 
 
+def within(name: str) -> str:
+    """A framework's output folder stands for the runs that an integration keeps in it."""
+    location = os.path.expanduser(name)
+    inside = os.path.join(location, "surefoot")
+    return (
+        inside if "://" not in name and holds_run(inside) and not holds_run(location) else location
+    )
+
+
 def open_run(name: str) -> RunFolder:
     """Of a folder of stages, the last that has started."""
-    location = os.path.expanduser(name)
+    location = within(name)
     if (staged := read_stages(location)) is not None:
         location = stage_location(location, last_started(location, staged["stages"]))
     folder = RunFolder(location)

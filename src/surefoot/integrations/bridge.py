@@ -31,6 +31,7 @@ from surefoot.data import Batch, Cursor, Feed, Loading, Purpose, Target, open_fe
 from surefoot.data.seeds import reseed_in_epoch, undisturbed
 from surefoot.debug.questions import Question
 from surefoot.engines import engine_of
+from surefoot.errors import TrainingError
 from surefoot.folder.folder import RunFolder
 from surefoot.group import Group, join
 from surefoot.integrations.experiments import weights
@@ -40,20 +41,25 @@ from surefoot.integrations.loaders import as_given
 from surefoot.integrations.setup import Setup
 from surefoot.integrations.updates import UpdateWatch
 from surefoot.run.guard import GUARD_ENTRY, Guard
+from surefoot.run.lapses import Rebinding
 from surefoot.run.observer import observer
 from surefoot.run.resume import Work
 from surefoot.run.session import Session
 from surefoot.run.sharing import of_wrappers
 from surefoot.run.survey import resolve_seed
-from surefoot.state import gradients
+from surefoot.state import found, gradients
+from surefoot.state.found import Found
 from surefoot.state.modes import MODES_ENTRY, Modes
 from surefoot.state.state import State
+
+_MOST_NAMED = 8
 
 
 class Bridge(ExitStack):
     """Steps are the framework's `global_step`. The cursor counts the batches of its loader."""
 
     session: Session
+    found: Found
 
     def __init__(self, keywords: Keywords, output: str, global_step: Callable[[], int]) -> None:
         """`output` is the framework's own folder."""
@@ -77,6 +83,7 @@ class Bridge(ExitStack):
         self._batches: Generator[Batch, None, None] | None = None
         self._losses: list[Tensor] = []
         self._began = 0.0
+        self._has_stepped = self._has_said = False
         self._early: tuple[Any, int, int, Feed] | None = None
 
     # Starting
@@ -85,17 +92,23 @@ class Bridge(ExitStack):
         """Find the run that this is, take its folder, and restore it if it has begun."""
         group, model = join(), setup.model
         self.enter_context(group.naming_failures())
-        self._model, self._optimizers = model, list(setup.optimizers)
+        self._setup, self._optimizers = setup, list(setup.optimizers())
+        setup.entries = {**setup.entries, **self._keywords.state}
         state = State({"model": model})
         self._engine = engine_of(state, group)
         seed = group.broadcast(setup.seed)
         folder, makes_way = self._choose(setup, seed, group)
         keywords = self._keywords.with_options(fresh=True) if makes_way else self._keywords
+        self._follows_best = keywords.given["best"] is None
+        keywords = keywords.with_options(best=keywords.given["best"] or setup.best)
         options = keywords.options(seed, setup.tokenizer)
+        self.found = setup.found(keywords.ignore)
         session = Session(
             folder,
             options,
             {
+                "model": model,
+                found.ENTRY: self.found,  # before the schedulers, whose lists it may make longer
                 **setup.trainable(),
                 gradients.ENTRY: gradients.Gradients(state, group)
                 if setup.keeps_gradients
@@ -109,6 +122,7 @@ class Bridge(ExitStack):
             seed=resolve_seed(folder, options, group),
             settings=setup.settings,
             conditions=setup.conditions,
+            rebinding=Rebinding(keywords.state),
         )
         self.session = self.enter_context(session)
         self.callback(self._close_feed)
@@ -129,9 +143,12 @@ class Bridge(ExitStack):
             data = feed.describe()
         if "sampler" not in data and "stream" not in data:  # those may remember a hook's doing
             self._early = setup.loader, likely, _length(setup.loader), feed
-        location, makes_way = group.first(
-            lambda: self.runs.choose(setup.experiment(seed, data), setup.named, setup.older(seed))
-        )
+
+        def choose() -> tuple[str, bool]:
+            experiment = setup.experiment(seed, data, self._keywords.ignore)
+            return self.runs.choose(experiment, setup.named, setup.older(seed))
+
+        location, makes_way = group.first(choose)
         return RunFolder(location), makes_way
 
     def _open_feed(self, loader: Any, seed: int) -> Feed:
@@ -160,14 +177,15 @@ class Bridge(ExitStack):
             self._count_groups()
             session.open()
         session.begin()
-        self._updates = UpdateWatch(self._model, self._optimizers, self._engine)
+        self._updates = UpdateWatch(self._setup.model, self._setup.optimizers, self._engine)
         self.callback(self._updates.close)
-        for optimizer in self._updates.unguarded:
+        self._updates.watch(self._optimizers)
+        if self._optimizers and not self._updates.watching:
             session.warn(
-                "%s takes no hooks, so a gradient that is not finite cannot be skipped.",
-                type(optimizer).__name__,
+                "%s takes no hooks, so a gradient that is not finite will stop the run.",
+                type(self._optimizers[0]).__name__,
             )
-        if self.resumed and session.cursor.batch == 0:
+        if self.resumed and (session.cursor.batch == 0 or session.finished):
             session.undo_changes()  # the checkpoint holds what the hooks did on an earlier start
 
     def _steps_in(self, epoch: int) -> int | None:
@@ -185,6 +203,9 @@ class Bridge(ExitStack):
         again = session.cursor.batch > 0
         if again:  # a hook that adds a parameter group cannot add it a second time
             for optimizer, count in zip(self._optimizers, self._counts["groups"], strict=True):
+                for group in optimizer.param_groups[count:]:
+                    for parameter in group["params"]:
+                        optimizer.state.pop(parameter, None)
                 del optimizer.param_groups[count:]
         else:
             self._count_groups()
@@ -274,7 +295,32 @@ class Bridge(ExitStack):
             self._leave_epoch()
         if stop:
             session.control.request(stop=True)
-        session.end_step(session.agree())
+        if goal := session.options.best:
+            score = self._setup.score() if self._follows_best else session.log.value(goal.key)
+            session.offer_score(session.step, score)
+        try:
+            session.end_step(session.agree())
+        except TrainingError as error:
+            if self.resumed and self.found.lost and not self._has_stepped:
+                error.args = (f"{error} {_not_stored(self.found.lost)}",)
+            raise
+        self._has_stepped = True
+        self._say_what_was_found()
+
+    def _say_what_was_found(self) -> None:
+        """Once, at the first save that holds any."""
+        changed, lost = self.found.changed, self.found.lost
+        if (
+            changed
+            and not self._has_said
+            and self.session.checkpoints.saved_step == self.session.step
+        ):
+            self._has_said = True
+            more = f" and {len(changed) - _MOST_NAMED} more" if len(changed) > _MOST_NAMED else ""
+            listed = ", ".join(changed[:_MOST_NAMED]) + more
+            self.session.say(
+                "Checkpoints also hold %s.%s", listed, f" {_not_stored(lost)}" * bool(lost)
+            )
 
     def _judge(self, batch: Batch, *, last: bool) -> None:
         """Log the mean loss over the processes, and record a skip."""
@@ -303,6 +349,10 @@ class Bridge(ExitStack):
         self._leave_epoch()
         if self._feed is not None:
             self._feed.close()
+
+
+def _not_stored(lost: list[str]) -> str:
+    return f"Training also changed what cannot be stored: {', '.join(lost[:_MOST_NAMED])}."
 
 
 def _length(loader: Any) -> int:

@@ -1,13 +1,17 @@
 """The keywords that an integration adds to its framework's trainer."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from surefoot.errors import SurefootError
 from surefoot.folder.folder import RunFolder
 from surefoot.run.options import Options
+from surefoot.run.run import user_state
 
 DEFAULT_FOLDER = "surefoot"
+_TAKEN = ("model", "optimizer", "scheduler", "scaler")
 
 
 @dataclass(frozen=True)
@@ -15,9 +19,19 @@ class Keywords:
     folder: str | os.PathLike[str] | None
     given: dict[str, Any]
     """The options that the user set. The framework has its own settings for the others."""
+    state: Mapping[str, Any]
+    ignore: Sequence[str]
 
     def __post_init__(self) -> None:
         self.options()  # so that a bad value is refused when the trainer is built
+        for name in user_state(self.state).entries.keys() & _TAKEN:
+            raise SurefootError(
+                f"The trainer saves its own {name!r}. Give state[{name!r}] another name."
+            )
+        if not all(isinstance(each, str) for each in self.ignore):
+            raise SurefootError(
+                f'ignore lists paths of attributes, as in ["model.cache"], not {self.ignore!r}.'
+            )
 
     def root(self, output: str | os.PathLike[str]) -> RunFolder:
         """The folder that the user named, or the default one in the framework's `output`."""
@@ -50,12 +64,15 @@ class TakesKeywords:
         keep: int = 3,
         fresh: bool = False,
         strict: bool = True,
+        state: dict[str, Any] | None = None,
+        best: str | None = None,
+        ignore: Sequence[str] | str = (),
         **kwargs: Any,
     ) -> None:
         cadence = {} if save_every is None else {"save_every": save_every}
-        self._surefoot = Keywords(
-            folder, {"keep": keep, "fresh": fresh, "strict": strict, **cadence}
-        )
+        given = {"keep": keep, "fresh": fresh, "strict": strict, "best": best, **cadence}
+        patterns = list(ignore) if isinstance(ignore, list | tuple) else [ignore]
+        self._surefoot = Keywords(folder, given, {} if state is None else state, patterns)  # type: ignore[arg-type]
         super().__init__(*args, **kwargs)
 
     def _use_keywords(self) -> Keywords:

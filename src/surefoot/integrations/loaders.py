@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from surefoot.data.sampler import shards_itself
+from surefoot.data.sampler import layers, shards_itself
 
 
 def as_given(loader: Any, processes: int) -> DataLoader:
@@ -16,9 +17,13 @@ def as_given(loader: Any, processes: int) -> DataLoader:
         return stream_of_batches(lambda: loader)
     batched = loader.batch_sampler is not None
     items: Any = loader.batch_sampler if batched else loader.sampler
-    if processes == 1 or isinstance(loader.dataset, IterableDataset) or shards_itself(items):
+    if isinstance(loader.dataset, IterableDataset):
         return loader
-    own = _OwnShare(items, processes)
+    own = _SharedGenerator(items) if _shares_generator(items) else items
+    if processes > 1 and not shards_itself(items):
+        own = _OwnShare(own, processes)
+    if own is items:
+        return loader
     order: dict[str, Any] = {"batch_sampler": own} if batched else {"sampler": own}
     return DataLoader(
         loader.dataset,
@@ -60,6 +65,42 @@ class _OwnShare:
 
     def __len__(self) -> int:
         return len(self.sampler)
+
+
+def _shares_generator(sampler: Any) -> bool:
+    """Whether a sampler has samplers inside it that draw from its own generator."""
+    for layer in layers(sampler):
+        generator = getattr(layer, "generator", None)
+        lists = (each for each in getattr(layer, "__dict__", {}).values() if isinstance(each, list))
+        parts = (inner for each in lists for part in each[:8] for inner in layers(part))
+        if isinstance(generator, torch.Generator) and any(
+            getattr(part, "generator", None) is generator for part in parts
+        ):
+            return True
+    return False
+
+
+class _SharedGenerator:
+    """A feed seeds a sampler by lending it another generator, which those inside would not see."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._layers = layers(sampler)
+        self.generator = torch.Generator()
+        self.num_replicas = 2 if shards_itself(sampler) else 1
+
+    def set_epoch(self, epoch: int) -> None:
+        for layer in self._layers:
+            if hasattr(layer, "set_epoch"):
+                layer.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        for layer in self._layers:
+            if isinstance(own := getattr(layer, "generator", None), torch.Generator):
+                own.manual_seed(self.generator.initial_seed())
+        return iter(self._layers[0])
+
+    def __len__(self) -> int:
+        return len(self._layers[0])
 
 
 class _Batches(IterableDataset):

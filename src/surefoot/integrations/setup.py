@@ -1,26 +1,34 @@
 """What a framework has set up for one training, as it hands that to the bridge."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from surefoot.data import Target
 from surefoot.integrations.experiments import weights
-from surefoot.integrations.experiments.description import Description
+from surefoot.integrations.experiments.description import Description, without
 from surefoot.integrations.experiments.experiment import Experiment
 from surefoot.integrations.experiments.origins import Named
 from surefoot.redaction import redacted
 from surefoot.run.settings import as_built
+from surefoot.state import kinds, modules
+from surefoot.state.found import Found
 from surefoot.state.state import State
+
+_MOST_DRAWN_BYTES = 2**24
+# These are set from outside their objects, by a framework or by surefoot.
+_BOOKKEEPING = ("run_folder", "_last_val_time", "_train_start_time", "_opt_called")
 
 
 @dataclass
 class Setup:
     model: nn.Module
-    optimizers: Sequence[Optimizer]
+    optimizers: Callable[[], Sequence[Optimizer]]
+    """Those in use at the moment, as a hook may wrap or replace them."""
     schedulers: Sequence[Any]
     entries: Mapping[str, Any]
     """The framework's own state."""
@@ -35,38 +43,96 @@ class Setup:
     seeded: bool
     """Whether the script builds the same random weights at each start."""
     named: Named | None
+    owners: Mapping[str, Any]
+    """The user's objects, in which training may change anything."""
+    also: Collection[str] = ()
+    """Attributes of theirs that count, though they are the framework's."""
+    restored: Callable[[], None] = lambda: None
+    best: str | None = None
+    """The framework's own choice of a metric, in the form of `best=`."""
+    score: Callable[[], Any] = lambda: None
+    """Its value, if the framework has found the step that is ending to be its best."""
     keeps_gradients: bool = False
     tokenizer: Any = None
 
     def trainable(self) -> dict[str, Any]:
         return {
             "model": self.model,
-            "optimizer": _one_or_all(self.optimizers),
+            "optimizer": _one_or_all(self.optimizers()),
             "scheduler": _one_or_all(self.schedulers),
         }
+
+    def found(self, ignore: Sequence[str]) -> Found:
+        state, held = State({**self.trainable(), **self.entries}), {}
+        for path, value in kinds.walk(kinds.users(state.entries)):
+            name = f"/{kinds.text(path)}"
+            held[name] = value
+            if isinstance(value, nn.Module):
+                inside = modules.by_prefix(value) | modules.own_tensors(value)
+                held |= {f"{name}/{key}": each for key, each in inside.items()}
+            elif isinstance(value, Optimizer):
+                shared = {"state": value.state, "param_groups": value.param_groups}
+                held |= {
+                    f"{name}/{k}": v
+                    for k, v in (shared | dict(enumerate(value.param_groups))).items()
+                }
+        roots = dict(self.owners)
+        roots |= {
+            path: each for kind in (Optimizer, LRScheduler) for path, each in state.find(kind)
+        }
+        # Weights that nothing else leads to, such as those of a loss.
+        groups = (group for each in self.optimizers() for group in each.param_groups)
+        known = set(map(id, held.values()))
+        roots["trained"] = tuple(
+            p for group in groups for p in group["params"] if id(p) not in known
+        )
+        also, ignore = {"lr_lambdas", *self.also}, [*ignore, *_BOOKKEEPING]
+        return Found(
+            roots, held, also=also, ignore=ignore, drawn=self._drawn, restored=self.restored
+        )
+
+    def _drawn(self, path: str, array: Any) -> bool:
+        """Such as a target network, or a GAN's fixed noise, in a script with no seed."""
+        if self.seeded or path.startswith("datamodule") or not isinstance(array, Tensor):
+            return False
+        if isinstance(array, nn.Parameter):
+            return not weights.was_loaded(array)
+        return array.nbytes <= _MOST_DRAWN_BYTES
 
     def _shown(self, seed: int | None) -> dict[str, Any]:
         """What a session would refuse a change of."""
         held = self.trainable() | dict(self.entries)
         names = sorted(k for k, v in held.items() if v is not None and not k.startswith("_"))
-        built = as_built(State(self.trainable()), "")
+        built = as_built(State(held), "")
         return {"state": names, **redacted(self.settings), **built, **_given(seed=seed)}
 
     def older(self, seed: int | None) -> dict[str, Any]:
         """All that release 0.3 recorded of a run."""
         return {"settings": self._shown(seed), "hparams": redacted(self.conditions["hparams"])}
 
-    def experiment(self, seed: int | None, data: dict[str, Any]) -> Experiment:
+    def experiment(
+        self, seed: int | None, data: dict[str, Any], ignore: Sequence[str]
+    ) -> Experiment:
         described = self.description
         return Experiment(
             settings=self._shown(seed) | described.declared,
-            options=described.options,
-            details=described.details,
+            options=without(described.options, ignore),
+            details=without(described.details, ignore),
             code=described.code,
             data=dict(data),
             weights=weights.sketch(self.model, seeded=self.seeded),
             target=vars(self.target),
         )
+
+
+def by_class(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Names that stay the same when a callback of another class is added."""
+    named: dict[str, Any] = {}
+    for each in callbacks:
+        name = type(each).__name__
+        count = sum(type(other).__name__ == name for other in named.values())
+        named[f"{name}[{count}]" if count else name] = each
+    return named
 
 
 def _given(**values: Any) -> dict[str, Any]:

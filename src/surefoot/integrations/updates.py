@@ -14,19 +14,28 @@ from surefoot.run.guard import BufferBackup
 class UpdateWatch:
     """Takes bad gradients away. An optimizer leaves a parameter with no gradient as it is."""
 
-    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer], engine: Engine) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Callable[[], Sequence[Optimizer]], engine: Engine
+    ) -> None:
+        """`optimizers` gives those in use, which a hook may replace at any step."""
         self.updated = self.dropped = False  # in this step
-        self._engine = engine
-        self.unguarded = [each for each in optimizers if not _torch.takes_hooks(each)]
+        self._engine, self._optimizers = engine, optimizers
         self._buffers = BufferBackup(model)
-        self._hooks = [
-            each.register_step_pre_hook(self._before_update)
-            for each in optimizers
-            if each not in self.unguarded
-        ]
+        self._hooks: dict[Optimizer, Any] = {}
+
+    def watch(self, optimizers: Sequence[Optimizer]) -> None:
+        """A wrapper may take no hooks. The optimizer inside it then has one."""
+        for each in optimizers:
+            if isinstance(each, Optimizer) and each not in self._hooks and _torch.takes_hooks(each):
+                self._hooks[each] = each.register_step_pre_hook(self._before_update)
+
+    @property
+    def watching(self) -> bool:
+        return bool(self._hooks)
 
     def begin_step(self) -> None:
         self.updated = self.dropped = False
+        self.watch(self._optimizers())
         self._buffers.take()
 
     def undo_forward_passes(self) -> None:
@@ -61,5 +70,5 @@ class UpdateWatch:
             parameter.grad = None
 
     def close(self) -> None:
-        for hook in self._hooks:
+        for hook in self._hooks.values():
             hook.remove()

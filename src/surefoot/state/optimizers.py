@@ -136,7 +136,7 @@ def restore(
         params = list(indices) if own_loading else indices
         groups.append({**materialise(old), **kept, "params": params})
     rest = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
-    built = list(optimizer.param_groups)
+    built, listed, table = list(optimizer.param_groups), optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(
         {**materialise(rest), "state": {**state, **materialise(unclaimed)}, "param_groups": groups}
     )
@@ -147,6 +147,12 @@ def restore(
         original.clear()
         original.update(settings)
         optimizer.param_groups[index] = original
+
+    # A wrapper such as Lookahead shares these two with the optimizer.
+    if not own_loading and "state" in vars(optimizer):
+        listed[:] = optimizer.param_groups
+        table.update(optimizer.state)
+        optimizer.param_groups, optimizer.state = listed, table
 
     # torch casts state to its parameter's type and device as it loads. That would round the
     # float32 moments that some optimizers keep for half-precision weights, and undo offloading.

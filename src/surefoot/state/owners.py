@@ -9,6 +9,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -40,7 +41,9 @@ def _is_installed(name: str) -> bool:
     if name in FRAMEWORKS or not file:
         return name in FRAMEWORKS or name in sys.stdlib_module_names
     places = ("/site-packages/", "/dist-packages/", sysconfig.get_path("stdlib") + "/")
-    return name != "__main__" and any(place in file for place in places)
+    if name == "__main__" or any(place in file for place in places):
+        return name != "__main__"
+    return any(Path(file).parent.parent.glob(f"{name}-*.dist-info"))  # as by `pip install --target`
 
 
 def functions(kind: type) -> Iterator[tuple[str, FunctionType]]:

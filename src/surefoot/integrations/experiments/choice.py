@@ -88,7 +88,9 @@ class Runs:
         for each in found:
             if each.run.untrained:
                 return each
-            if reasons := each.binding or self._not_reusable(replace(each, code=[]), found):
+            # With no seed, a tensor among the attributes may be another draw too.
+            judged = replace(each, code=[], details=each.numbers if each.redrawn else each.details)
+            if reasons := each.binding or self._not_reusable(judged, found):
                 location, step = self._root.location, max(each.run.folder.steps(), default=0)
                 raise SurefootError(
                     f"{location} holds another run:\n  " + _listed(reasons, "\n  ") + "\n"

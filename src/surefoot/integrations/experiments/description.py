@@ -5,9 +5,10 @@ import json
 import re
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
+from fnmatch import fnmatchcase
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
@@ -56,6 +57,13 @@ def settings_of(values: Mapping[Any, Any], prefix: str, depth: int = _DEEPEST) -
         else:
             found[f"{prefix}.{key}"] = _recorded(key, plain(value))
     return found
+
+
+def without(described: Json, patterns: Sequence[str]) -> Json:
+    """Less the attributes that `ignore=` names. They go by their class here, and not by a path."""
+    names = {*patterns, *(each.rpartition(".")[2] for each in patterns)} - {"*"}
+    wanted = [*names, *(f"*.{name}" for name in names), *(f"*.{name}.*" for name in names)]
+    return {k: v for k, v in described.items() if not any(fnmatchcase(k, each) for each in wanted)}
 
 
 def _recorded(key: Any, value: Any) -> Any:

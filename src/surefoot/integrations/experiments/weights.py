@@ -49,6 +49,11 @@ def draws_are_seeded() -> bool:
     return _was_seeded
 
 
+def was_loaded(tensor: Tensor) -> bool:
+    """transformers marks the tensors that it has read from a file."""
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
 def shapes(model: nn.Module) -> str:
     """A hash of the tensors' names and shapes, and of which of them are trained."""
     found = [(key, tuple(each.shape), each.requires_grad) for key, each in _tensors(model).items()]
@@ -70,8 +75,7 @@ def sketch(model: nn.Module, *, seeded: bool) -> Json:
     kept = max(_FEWEST_KEPT, _KEPT // max(len(tensors), 1))
     rows = {}
     for key, tensor in tensors.items():
-        # transformers marks the tensors that it has read from a file.
-        loaded = getattr(tensor, "_is_hf_initialized", False) or id(tensor) in learnt
+        loaded = was_loaded(tensor) or id(tensor) in learnt
         rows[str(key)] = {
             "hash": checksum(repr(list(digest({"": tensor}).values())).encode())[:16],
             "given": bool(loaded or (has_base and key in frozen)),

@@ -1,14 +1,13 @@
 """What the module, its callbacks and its data module would add to a Lightning checkpoint."""
 
-import logging
+from contextlib import suppress
 from typing import Any
 
 from surefoot.errors import SurefootError
 from surefoot.integrations.hooks import replaced
 from surefoot.integrations.lightning.files import has_notes
+from surefoot.state.found.values import NOTHING, Lost, Packer, Unpacker
 from surefoot.state.tree import encode
-
-log = logging.getLogger("surefoot")
 
 # Lightning's own keys. The hooks may read them, and other entries hold what matters of them.
 _HELD_ELSEWHERE = (
@@ -23,35 +22,38 @@ class CheckpointHooks:
 
     def __init__(self, trainer: Any, package: Any) -> None:
         self._trainer, self._package = trainer, package
-        self._storable = Storable(warns=trainer.is_global_zero)
 
     def read(self) -> dict[str, Any] | None:
         trainer = self._trainer
+        hooked = True
         try:
             checkpoint = self._dump()
-        except (AttributeError, LookupError) as error:
+        except (AttributeError, LookupError):
             if trainer.current_epoch:
                 raise
-            # Lightning would first call these hooks after an epoch, and they may count on that.
-            if trainer.global_step:
-                self._storable.warn_once(
-                    f"A hook that saves state failed in the first epoch, with {error!r}. Until it "
-                    "works, checkpoints lack the state of callbacks and of on_save_checkpoint."
-                )
-            return None
+            # Lightning would first call `on_save_checkpoint` after an epoch, and it may count on
+            # that. Until then, the attributes that it would have read are saved as found state.
+            hooked, checkpoint = False, {"callbacks": {}}
+            for each in trainer.callbacks:
+                with suppress(AttributeError, LookupError):
+                    if state := each.state_dict():
+                        checkpoint["callbacks"][each.state_key] = state
         added = {key: value for key, value in checkpoint.items() if key not in _HELD_ELSEWHERE}
         noted = {each.state_key for each in trainer.callbacks if has_notes(each, self._package)}
         callbacks = added.pop("callbacks", {}).items()
-        added = self._storable.of(added)
-        added["callbacks"] = self._storable.of(
-            {k: v for k, v in callbacks if k not in noted}, "callbacks/"
-        )
+        added["callbacks"] = {key: value for key, value in callbacks if key not in noted}
+        packer, packed = Packer({}), {}
+        for table, prefix in ((added["callbacks"], "callbacks/"), (added, "")):
+            for key in [key for key, value in table.items() if not _is_plain(value)]:
+                packed[f"{prefix}{key}"] = packer.pack(table.pop(key), f"{prefix}{key}")
         weights = checkpoint.get("state_dict", {})
-        if _addresses(weights) != _addresses(trainer.lightning_module.state_dict()):
+        if hooked and _addresses(weights) != _addresses(trainer.lightning_module.state_dict()):
             added["state_dict"] = dict(weights)  # a hook has put others there, such as an average
         return {
             "added": {"epoch": trainer.current_epoch, "global_step": trainer.global_step, **added},
-            "whole": not self._storable.left_out,
+            "whole": not packed,
+            "packed": packed,
+            "hooked": hooked,
         }
 
     def write(self, saved: dict[str, Any] | None) -> None:
@@ -66,13 +68,30 @@ class CheckpointHooks:
             "optimizer_states": [each.state_dict() for each in trainer.optimizers],
             "lr_schedulers": [each.scheduler.state_dict() for each in trainer.lr_scheduler_configs],
             "hyper_parameters": dict(module.hparams),
-            **({} if saved["whole"] else self._dump()),
             **saved["added"],
         }
+        if not saved["whole"]:
+            self._add_objects(checkpoint, saved.get("packed", {}))
+        if not saved.get("hooked", True):
+            call._call_callbacks_load_state_dict(trainer, checkpoint)
+            return
         call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
         with replaced(connector, "_loaded_checkpoint", checkpoint):
             connector.restore_datamodule()
             connector.restore_callbacks()
+
+    def _add_objects(self, checkpoint: dict[str, Any], packed: dict[str, Any]) -> None:
+        """Lightning would pickle these. What cannot be stored stays as the hooks give it now."""
+        now, unpacker = {}, Unpacker({})
+        with suppress(AttributeError, LookupError):
+            now = self._dump()
+        checkpoint["callbacks"] = now.pop("callbacks", {}) | checkpoint["callbacks"]
+        checkpoint |= now | checkpoint
+        for name, node in packed.items():
+            key = name.removeprefix("callbacks/")
+            table = checkpoint if key == name else checkpoint["callbacks"]
+            with suppress(Lost):
+                table[key] = unpacker.unpack(node, table.get(key, NOTHING))
 
     def _dump(self) -> dict[str, Any]:
         # With no loader in sight it asks none for its state, which would start that one reading.
@@ -84,27 +103,9 @@ def _addresses(weights: dict[str, Any]) -> dict[str, int]:
     return {key: value.data_ptr() for key, value in weights.items() if hasattr(value, "data_ptr")}
 
 
-class Storable:
-    """Lightning pickles. What needs that is most often a config, which each start rebuilds."""
-
-    def __init__(self, *, warns: bool) -> None:
-        self.left_out = False
-        self._warns = warns
-        self._warned: set[str] = set()
-
-    def of(self, values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-        kept = {}
-        for key, value in values.items():
-            try:
-                encode(value, f"{prefix}{key}", {})
-            except SurefootError as error:
-                self.warn_once(f"{error} It is not saved, so a resume does not bring it back.")
-                self.left_out = True
-            else:
-                kept[key] = value
-        return kept
-
-    def warn_once(self, message: str) -> None:
-        if self._warns and message not in self._warned:
-            self._warned.add(message)
-            log.warning("%s", message)
+def _is_plain(value: Any) -> bool:
+    try:
+        encode(value, "", {})
+    except SurefootError:
+        return False
+    return True

@@ -7,7 +7,6 @@ that depend on the hook in which a checkpoint was written. Ours are written betw
 from typing import Any
 
 from surefoot.data import Cursor
-from surefoot.integrations.hooks import replaced
 
 
 class Counters:
@@ -22,7 +21,7 @@ class Counters:
             "manual": epoch.manual_optimization.optim_step_progress,
             "validation": epoch.val_loop.batch_progress,
         }
-        self._loaded_in_epoch = 0
+        self.loaded_in_epoch = 0
 
     def read(self) -> dict[str, Any]:
         return {
@@ -39,14 +38,8 @@ class Counters:
         for name, progress in self._progress.items():
             progress.load_state_dict(saved[name])
         self._epoch._batches_that_stepped = saved["logger_step"]
-        self._loaded_in_epoch = saved["loaded_in_epoch"]
+        self.loaded_in_epoch = saved["loaded_in_epoch"]
         self._trainer.should_stop = saved["stop_asked"]
-
-    def reload_data_as_it_was(self) -> None:
-        """Ask for the training loader as in the epoch when it was last asked for."""
-        with replaced(self._loop.epoch_progress.current, "completed", self._loaded_in_epoch):
-            self._loop._combined_loader = None
-            self._loop.setup_data()
 
     def take_over(self) -> Cursor:
         """The place of a new run. After `ckpt_path`, also close the step that it was written in."""

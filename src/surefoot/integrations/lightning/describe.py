@@ -4,6 +4,7 @@ from typing import Any
 
 from surefoot.integrations.experiments import weights
 from surefoot.integrations.experiments.description import Description, settings_of
+from surefoot.integrations.lightning.config import is_config_saver
 
 _BINDING = ("gradient_clip_algorithm", "overfit_batches", "reload_dataloaders_every_n_epochs")
 # These steer early stopping and schedules, and the metrics that a finished run reports.
@@ -30,18 +31,13 @@ def describe(trainer: Any, package: Any) -> Description:
     found.add_model(module)
     validation = trainer.fit_loop.epoch_loop.val_loop._data_source.instance
     found.add_data([datamodule, trainer.fit_loop._data_source.instance, validation])
-    watchers = tuple(getattr(package.callbacks, name) for name in _WATCHERS)
-    acting = [
-        each
-        for each in trainer.callbacks
-        if not (isinstance(each, watchers) or is_config_saver(each))
-    ]
-    for each in acting:
+    for each in acting(trainer, package):
         found.add_hooks(each)
     found.add_hooks(trainer)
     return found
 
 
-def is_config_saver(callback: Any) -> bool:
-    """By name, as importing LightningCLI's module takes long."""
-    return any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__)
+def acting(trainer: Any, package: Any) -> list[Any]:
+    """The callbacks that may affect training."""
+    watchers = tuple(getattr(package.callbacks, name) for name in _WATCHERS)
+    return [e for e in trainer.callbacks if not (isinstance(e, watchers) or is_config_saver(e))]

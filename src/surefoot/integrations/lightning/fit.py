@@ -1,6 +1,7 @@
 """One call of `fit()`: where the bridge comes into Lightning's loops."""
 
 import contextlib
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,8 +14,9 @@ from surefoot.errors import SurefootError
 from surefoot.integrations.bridge import Bridge
 from surefoot.integrations.experiments import weights
 from surefoot.integrations.experiments.origins import Named
-from surefoot.integrations.hooks import Hooks
+from surefoot.integrations.hooks import Hooks, replaced
 from surefoot.integrations.keywords import Keywords
+from surefoot.integrations.lightning import config
 from surefoot.integrations.lightning.checkpoint import CheckpointHooks
 from surefoot.integrations.lightning.counters import Counters
 from surefoot.integrations.lightning.describe import describe
@@ -22,10 +24,10 @@ from surefoot.integrations.lightning.elsewhere import redirect
 from surefoot.integrations.lightning.entries import entries
 from surefoot.integrations.lightning.files import CheckpointFiles
 from surefoot.integrations.lightning.limits import announce, package_of, refuse
-from surefoot.integrations.lightning.lists import GatheredLists
 from surefoot.integrations.lightning.logged import LoggedValues
+from surefoot.integrations.lightning.reloads import Reloads
 from surefoot.integrations.loaders import stream_of_batches
-from surefoot.integrations.setup import Setup
+from surefoot.integrations.setup import Setup, by_class
 
 SUPPORTED = "2.6"
 _TRAINER_NAMES = (
@@ -35,10 +37,15 @@ _TRAINER_NAMES = (
     *("_val_check_time_interval", "_default_root_dir", "_checkpoint_connector._user_managed"),
     *("fit_loop._data_source", "fit_loop.epoch_loop.val_loop._data_source"),
 )
+# Lightning's own attributes that hooks change. The last two are those of its weight averaging.
+_ALSO_STATE = (
+    *("_optimizers", "lr_scheduler_configs", "accumulate_grad_batches", "gradient_clip_val"),
+    *("momenta", "_accumulate_grad_batches"),
+)
 _PACKAGE_NAMES = (
     "utilities.combined_loader._SUPPORTED_MODES",
     "loops.fit_loop._set_sampler_epoch",
-    "trainer.call._call_lightning_module_hook",
+    *("trainer.call._call_lightning_module_hook", "trainer.call._call_callbacks_load_state_dict"),
     "trainer.connectors.logger_connector.result._ResultMetric",
 )
 
@@ -65,6 +72,7 @@ class Fit(Hooks):
         self._named: Named | None = None
         self._load_later: Callable[[], None] | None = None
         self._opened = False
+        self._best: float | None = None
         self._fetcher = _Fetcher(self._package, self._next_batch)
         self._loader_in_use: Any = None
         self._place = Cursor()
@@ -77,6 +85,7 @@ class Fit(Hooks):
             self.require(self._package, *_PACKAGE_NAMES)
             self.enter_context(bridge)
             redirect(trainer, self._package, bridge.question)
+            self._config_savers = config.put_off(trainer)
             self.around(connector, "_select_ckpt_path", self._select_checkpoint)
             self.around(connector, "_restore_modules_and_callbacks", self._load_checkpoint)
             self.around(connector, "restore_training_state", self._open)
@@ -127,6 +136,7 @@ class Fit(Hooks):
             bridge.open(self._setup())
             self._opened, trainer.run_folder = True, bridge.session.folder.location
             announce(trainer, bridge.session.warn)
+        config.save(trainer, self._config_savers, resumed=bridge.resumed)
         if bridge.resumed:
             return
         if self._load_later is not None:
@@ -138,17 +148,22 @@ class Fit(Hooks):
     def _setup(self) -> Setup:
         trainer, bridge, module = self._trainer, self._bridge, self._trainer.lightning_module
         self._counters = Counters(trainer)
-        self._lists = GatheredLists(module, warns=trainer.is_global_zero)
+        self._reloads = Reloads(trainer, bridge, self)
         state = entries(
             self._counters,
             CheckpointHooks(trainer, self._package),
             LoggedValues(trainer, self._package),
-            self._lists,
+            self._reloads,
             CheckpointFiles(trainer, self._package, self),
+            module,
             ready=lambda: bridge.started,
         )
         precision, seed = trainer.precision_plugin, os.environ.get("PL_GLOBAL_SEED")
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        monitoring = (
+            each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)
+        )
+        self._chooser = chooser = next(monitoring, None)
         target, declared = self._target(), self._description.declared
         if seed is None:
             declared["torch's seed"] = self._torch_seed
@@ -157,7 +172,7 @@ class Fit(Hooks):
             self._description.add_details(vars(target), "length")
         return Setup(
             module,
-            trainer.optimizers,
+            lambda: trainer.optimizers,
             schedulers,
             {"scaler": precision if precision.state_dict() else None, **state},
             self._loader(),
@@ -177,8 +192,33 @@ class Fit(Hooks):
             description=self._description,
             seeded=self._seeded,
             named=self._named,
+            owners={
+                "model": module,
+                "trainer": trainer,
+                "datamodule": trainer.datamodule,
+                "strategy": trainer.strategy,
+                "dataset": getattr(self._loop._combined_loader.iterables, "dataset", None),
+                **by_class(trainer.callbacks),
+            },
+            also=_ALSO_STATE,
+            restored=lambda: setattr(trainer.strategy, "optimizers", trainer.strategy.optimizers),
+            best=f"{chooser.mode}:{chooser.monitor}" if chooser else None,
+            score=self._new_best_score,
             keeps_gradients=not module.automatic_optimization,
         )
+
+    def _new_best_score(self) -> float | None:
+        chooser: Any = self._chooser
+        best = None if chooser.best_model_score is None else float(chooser.best_model_score)
+        is_new, self._best = best != self._best, best
+        return best if is_new else None
+
+    def _is_out_of_time(self) -> bool:
+        timers = (
+            e for e in self._trainer.callbacks if isinstance(e, self._package.callbacks.Timer)
+        )
+        over = any((left := each.time_remaining()) is not None and left <= 0 for each in timers)
+        return self._trainer.strategy.broadcast(over) and self._loop._can_stop_early
 
     def _target(self) -> Target:
         limits = self._trainer.max_steps, self._loop.max_epochs
@@ -189,10 +229,11 @@ class Fit(Hooks):
             check()
 
     def _run_loop(self, run: Callable[[], None]) -> None:
-        trainer, loop, bridge = self._trainer, self._loop, self._bridge
-        if bridge.resumed and trainer.reload_dataloaders_every_n_epochs:
-            self._counters.reload_data_as_it_was()
-        loop.setup_data()
+        loop, bridge = self._loop, self._bridge
+        if bridge.resumed:
+            self._reloads.repeat(self._counters.loaded_in_epoch)
+        else:
+            loop.setup_data()
         if not self._opened:
             run()  # Lightning says why there is nothing to train
         else:
@@ -202,14 +243,21 @@ class Fit(Hooks):
                 loop.on_run_start()
                 loop.on_run_end()
             else:
-                run()
+                # It would ask for the next epoch's loader before `on_train_start`.
+                with replaced(loop, "setup_data", _but_once(loop.setup_data)):
+                    run()
         self.close()  # on_fit_end may test the model
 
     def _begin(self, _: None) -> None:
         trainer, loop, bridge = self._trainer, self._loop, self._bridge
         reloads = bool(trainer.reload_dataloaders_every_n_epochs)
         self._use_loader()
-        bridge.begin(self._target(), self._place, data_may_change=reloads)
+        # With no time left, a run that max_time ended stays where it is.
+        over = bridge.resumed and self._is_out_of_time()
+        target = Target(bridge.session.step, None) if over else self._target()
+        bridge.begin(target, self._place, data_may_change=reloads)
+        if self._chooser is not None:
+            self._new_best_score()
         if self._place.batch:
             bridge.session.warn(
                 "Going on from batch %d of Lightning's checkpoint. It does not say which samples "
@@ -246,7 +294,6 @@ class Fit(Hooks):
     def _begin_epoch(self, call_hooks: Callable[[], None]) -> None:
         with self._bridge.opening_epoch():
             call_hooks()
-            self._lists.begin_epoch()
             self._use_loader()
 
     def _reset_epoch(self, reset: Callable[[], None]) -> None:
@@ -286,11 +333,23 @@ class Fit(Hooks):
         bridge, loop = self._bridge, self._loop
         if bridge.batch is not None and not bridge.batch.last and loop.done:
             # Lightning would now count the epoch as done. A longer run must go on inside it.
-            bridge.end_step(stop=True)
+            self._end_step(stop=True)
         call_hooks()
         if bridge.batch is not None:
             bridge.cut_epoch()
-            bridge.end_step(stop=self._trainer.should_stop and loop._can_stop_early)
+            self._end_step(stop=self._trainer.should_stop and loop._can_stop_early)
+
+    def _end_step(self, *, stop: bool) -> None:
+        cut_short = stop and self._is_out_of_time()
+        self._bridge.end_step(stop=stop)
+        if cut_short:  # unlike early stopping, which ends a run for good
+            self._bridge.session.checkpoints.amend(stopped=False)
+
+
+def _but_once(function: Callable[[], None]) -> Callable[[], None]:
+    """A function that does nothing at its first call."""
+    calls = itertools.count()
+    return lambda: function() if next(calls) else None
 
 
 class _Fetcher:

@@ -10,10 +10,10 @@ _PROGRESS = (
     *("global_step", "epoch", "num_input_tokens_seen"),
     *("total_flos", "best_metric", "best_global_step"),
 )
-# What the next logged values are made from. The last two are TRL's.
+# What the next logged values are made from.
 _TOTALS = (
     *("_tr_loss", "_total_loss_scalar", "_globalstep_last_logged", "_initial_global_step"),
-    *("current_flos", "_metrics", "_total_train_tokens"),
+    "current_flos",
 )
 
 

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from surefoot.arguments import as_json
+from surefoot.checkpoint.disk import open_entries
 from surefoot.data import Cursor, Target, to_device
 from surefoot.data.seeds import undisturbed
 from surefoot.debug.questions import Question
@@ -21,9 +23,10 @@ from surefoot.integrations.bridge import Bridge
 from surefoot.integrations.experiments.origins import Named
 from surefoot.integrations.hooks import Hooks, replaced
 from surefoot.integrations.keywords import Keywords
-from surefoot.integrations.setup import Setup
+from surefoot.integrations.setup import Setup, by_class
 from surefoot.integrations.transformers.describe import describe
 from surefoot.integrations.transformers.state import TrainerState
+from surefoot.state import modules
 
 log = logging.getLogger("surefoot")
 
@@ -38,6 +41,7 @@ _NAMES = (
     *("args.enable_jit_checkpoint", "_load_from_checkpoint", "_load_optimizer_and_scheduler"),
     *("_load_scaler", "_push_from_checkpoint"),
 )
+_GIVEN = ("compute_loss_func", "compute_metrics", "data_collator")
 _CLOCK_KEYS = ("_runtime", "_per_second", "_time")
 
 
@@ -47,6 +51,7 @@ class Training(Hooks):
         self._trainer, self._seeded = trainer, seeded or trainer.model_init is not None
         self._bridge = Bridge(keywords, trainer.args.output_dir, lambda: trainer.state.global_step)
         self._place = Cursor()
+        self._best: float | None = None
 
     def run(self, train: Callable[[], Any], resume_from_checkpoint: Any) -> Any:
         trainer, bridge, handler = self._trainer, self._bridge, self._trainer.callback_handler
@@ -62,6 +67,7 @@ class Training(Hooks):
             self.after(trainer, "training_step", self._note_loss)
             self.around(handler, "on_log", self._log)
             self.around(trainer, "_save_checkpoint", self._save_checkpoint)
+            self.around(trainer, "_load_best_model", self._load_best)
             self.require(trainer, *_NAMES)
             _refuse_what_is_not_exact(trainer)
             self._name_checkpoint(resume_from_checkpoint)
@@ -104,9 +110,7 @@ class Training(Hooks):
         from transformers.trainer_utils import has_length
 
         trainer, bridge, loader = self._trainer, self._bridge, prepared[1]
-        args, optimizer, tokenizer = trainer.args, trainer.optimizer, trainer.processing_class
-        while type(optimizer).__module__.startswith("accelerate."):
-            optimizer = optimizer.optimizer
+        args, tokenizer = trainer.args, trainer.processing_class
         named = args.to_dict()
         decays = not named["lr_scheduler_type"].startswith(("constant", "reduce", "inverse"))
         description, batches = describe(trainer), getattr(loader, "base_dataloader", loader)
@@ -114,7 +118,7 @@ class Training(Hooks):
             description.add_options({"steps": trainer.state.max_steps}, "schedule")
         setup = Setup(
             trainer.model,
-            [optimizer],
+            lambda: [_unwrapped(trainer.optimizer)],
             [trainer.lr_scheduler],
             TrainerState(trainer).entries(lambda: bridge.started),
             batches,
@@ -123,6 +127,18 @@ class Training(Hooks):
             description=description,
             seeded=self._seeded,
             named=self._named,
+            owners={
+                "model": trainer.model,
+                "trainer": trainer,
+                "dataset": trainer.train_dataset
+                if isinstance(trainer.train_dataset, Dataset)
+                else None,
+                **{name: each for name, each in vars(trainer).items() if name in _GIVEN},
+                **by_class(trainer.callback_handler.callbacks),
+            },
+            also=("optimizer", "lr_scheduler"),
+            best=_goal(args),
+            score=self._new_best_score,
             tokenizer=tokenizer if hasattr(tokenizer, "save_pretrained") else None,
             settings={
                 "framework": "transformers",
@@ -145,6 +161,26 @@ class Training(Hooks):
             batches_per_step=args.gradient_accumulation_steps,
         )
 
+    def _new_best_score(self) -> float | None:
+        state = self._trainer.state
+        is_new, self._best = state.best_metric != self._best, state.best_metric
+        if self._trainer.args.load_best_model_at_end:  # only a step that transformers saved counts
+            is_new = is_new and _step_of(state.best_model_checkpoint) == state.global_step
+        return float(state.best_metric) if is_new else None
+
+    def _load_best(self, load: Callable[[], None]) -> None:
+        """Since the first start, another run in `output_dir` may have replaced that checkpoint."""
+        trainer, folder = self._trainer, self._bridge.session.folder
+        step = _step_of(trainer.state.best_model_checkpoint)
+        if not (self._bridge.resumed and step is not None and step in folder.steps()):
+            load()
+            return
+        folder.verify(manifest := folder.manifest(step))
+        with open_entries(folder, manifest) as saved:
+            modules.restore(trainer.model, saved["model"])
+        if not os.path.isdir(trainer.state.best_model_checkpoint):
+            trainer.state.best_model_checkpoint = None
+
     def _target(self) -> Target:
         epochs = self._trainer.state.num_train_epochs
         return Target(self._trainer.state.max_steps, None if epochs == sys.maxsize else epochs)
@@ -160,6 +196,7 @@ class Training(Hooks):
         trainer, bridge = self._trainer, self._bridge
         if not bridge.started:
             bridge.begin(self._target(), self._place)
+            self._best = trainer.state.best_metric
         if bridge.session.finished:
             return trainer.control
         with bridge.opening_epoch():
@@ -203,6 +240,23 @@ class Training(Hooks):
         logged = args[-1].items()
         self._bridge.log({key: value for key, value in logged if not key.endswith(_CLOCK_KEYS)})
         return call_hooks(*args)
+
+
+def _unwrapped(optimizer: Any) -> Any:
+    while type(optimizer).__module__.startswith("accelerate."):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _goal(args: Any) -> str | None:
+    if not (metric := args.metric_for_best_model):
+        return None
+    return f"{'max' if args.greater_is_better else 'min'}:eval_{metric.removeprefix('eval_')}"
+
+
+def _step_of(checkpoint: str | None) -> int | None:
+    step = (checkpoint or "").rpartition("-")[2]
+    return int(step) if step.isdecimal() else None
 
 
 def _redirect(trainer: Any, question: Question) -> None:
