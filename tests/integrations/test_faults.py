@@ -57,7 +57,8 @@ def test_a_kill_at_every_moment_of_two_epochs(name, straight, tmp_path, workers)
 
 
 def test_a_kill_that_loses_steps_and_the_frameworks_own_checkpoints(name, straight, tmp_path):
-    ended = finish(JOBS[name], tmp_path, [IN_STEP_6[name]], every=3, augment=False)
+    options = {"augment": False, "best": "min:nothing"}  # a best step would be saved too
+    ended = finish(JOBS[name], tmp_path, [IN_STEP_6[name]], every=3, **options)
     assert ended == ending(straight(name, augment=False))
     assert resumes(tmp_path) == [3]
     assert [event["same"] for event in events(tmp_path / "surefoot", "check")] == [True]
@@ -99,19 +100,16 @@ def test_with_no_randomness_it_is_the_stock_trainer(name, straight):
     assert passed(ours) == passed(stock)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_sigterm_saves_and_exits(name, straight, tmp_path, strict):
+def test_sigterm_saves_and_exits(name, straight, tmp_path):
     def terminate():
         os.kill(os.getpid(), signal.SIGTERM)
 
-    status = start(
-        JOBS[name], tmp_path, IN_STEP_2[name], every=100, action=terminate, strict=strict
-    )
+    status = start(JOBS[name], tmp_path, IN_STEP_2[name], every=100, action=terminate)
     assert status == 128 + signal.SIGTERM
-    assert finish(JOBS[name], tmp_path, every=100, strict=strict) == ending(straight(name))
+    assert finish(JOBS[name], tmp_path, every=100) == ending(straight(name))
     assert resumes(tmp_path) == [2]
     checks = [event["same"] for event in events(tmp_path / "surefoot", "check")]
-    assert (True in checks) == strict
+    assert checks == [True]
 
 
 def test_a_finished_run_trains_nothing_and_ends_as_it_did(name, straight, tmp_path):
@@ -192,15 +190,15 @@ def test_under_the_supervisor_a_kill_is_made_good_from_memory(name, straight, tm
     assert resumes(tmp_path)[0] > 0
 
 
-def on_two(name, root, fatal=None, **options):
-    """As under torchrun. The second process dies at `fatal`, and the first is then killed."""
+def on_two(name, root, fatal=None, processes=2, **options):
+    """As under torchrun. The last process dies at `fatal`, and the others are then killed."""
     root.mkdir(exist_ok=True)
 
     def work(rank):
         gc.freeze()
-        JOBS[name](root, Moments(root, fatal), save_every=1, processes=2, **options)
+        JOBS[name](root, Moments(root, fatal), save_every=1, processes=processes, **options)
 
-    job = Job(2, root / "logs", work, env={"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0})
+    job = Job(processes, root / "logs", work, env={"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0})
     if fatal is None:
         job.results()
         return
@@ -217,6 +215,17 @@ def test_kills_on_two_processes(name, tmp_path, options):
     assert ending(tmp_path / "killed") == ending(tmp_path / "straight")
     assert resumes(tmp_path / "killed") == [1, 3, 4]
     assert bool(events(tmp_path / "killed" / "surefoot", "skip")) == ("poisoned" in options)
+
+
+@pytest.mark.slow
+def test_kills_on_three_processes_need_no_flag(name, tmp_path):
+    on_two(name, tmp_path / "straight", processes=3, noise=False)
+    for fatal in (IN_STEP_2[name], IN_STEP_5[name], None):
+        on_two(name, tmp_path / "killed", fatal, processes=3, noise=False)
+    assert ending(tmp_path / "killed") == ending(tmp_path / "straight")
+    on_two(name, tmp_path / "stock", processes=3, noise=False, stock=True)
+    for key, wanted in result(tmp_path / "stock")["weights"].items():
+        assert result(tmp_path / "killed")["weights"][key] == pytest.approx(wanted, abs=1e-4)
 
 
 def test_combined_loaders_on_two_processes(tmp_path):

@@ -257,11 +257,12 @@ def test_the_runs_log_has_what_the_loggers_get(tmp_path):
     assert passed(tmp_path)[-1] == "end"
 
 
-def test_what_a_hook_adds_that_needs_pickle_comes_back(tmp_path):
-    @dataclasses.dataclass
-    class Note:
-        batches: int
+@dataclasses.dataclass
+class Note:
+    batches: int
 
+
+def test_what_a_hook_adds_that_needs_pickle_comes_back(tmp_path):
     class Configured(Module):
         def on_save_checkpoint(self, checkpoint):
             checkpoint |= {"config": inspect.Signature(), "note": Note(self.batches)}
@@ -297,8 +298,9 @@ def test_state_that_cannot_be_stored_is_named_when_the_check_fails(tmp_path, cap
         def training_step(self, batch, batch_idx):
             return super().training_step(batch, batch_idx) / next(self.count)
 
-    assert start(job, tmp_path, "batch 1.4", every=3, module=Counting) == -9
-    assert start(job, tmp_path, every=3, module=Counting) == 1
+    options = {"every": 3, "module": Counting, "best": "min:nothing"}
+    assert start(job, tmp_path, "batch 1.4", **options) == -9
+    assert start(job, tmp_path, **options) == 1
     assert "cannot be stored: model.count (a count)" in capfd.readouterr().err
 
 

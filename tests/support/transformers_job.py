@@ -86,6 +86,7 @@ def job(
     save_every=None,
     strict=True,
     folder=None,
+    best=None,
     **options,
 ):
     warnings.simplefilter("error", RuntimeWarning)
@@ -119,7 +120,11 @@ def job(
         train_dataset=train if data is None else data(train),
         eval_dataset=Rows(6, noise=augment),
         callbacks=[Marks(moments), *callbacks()],
-        **({} if stock else {"save_every": save_every, "strict": strict, "folder": folder}),
+        **(
+            {}
+            if stock
+            else {"save_every": save_every, "strict": strict, "folder": folder, "best": best}
+        ),
     )
     trainer.remove_callback(PrinterCallback)
     output = trainer.train(own_checkpoint)

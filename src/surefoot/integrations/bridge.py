@@ -39,6 +39,7 @@ from surefoot.integrations.experiments.choice import Runs
 from surefoot.integrations.keywords import Keywords
 from surefoot.integrations.loaders import as_given
 from surefoot.integrations.setup import Setup
+from surefoot.integrations.sums import sum_in_rank_order
 from surefoot.integrations.updates import UpdateWatch
 from surefoot.run.guard import GUARD_ENTRY, Guard
 from surefoot.run.lapses import Rebinding
@@ -132,7 +133,8 @@ class Bridge(ExitStack):
             with undisturbed():  # the start-up hooks must draw what they drew on the first start
                 session.open()
         weights.trained.add(model)
-        session.checks.decide(of_wrappers(state, group))
+        if not sum_in_rank_order(setup.wrapped):
+            session.checks.decide(of_wrappers(state, group))
 
     def _choose(self, setup: Setup, seed: int | None, group: Group) -> tuple[RunFolder, bool]:
         # The feed is kept if it turns out to have the run's seed, so that data is hashed once.
@@ -304,6 +306,8 @@ class Bridge(ExitStack):
             if self.resumed and self.found.lost and not self._has_stepped:
                 error.args = (f"{error} {_not_stored(self.found.lost)}",)
             raise
+        if self.resumed and not self._has_stepped and session.topology.writes:
+            self.runs.note_resumed()
         self._has_stepped = True
         self._say_what_was_found()
 

@@ -43,6 +43,8 @@ class Setup:
     seeded: bool
     """Whether the script builds the same random weights at each start."""
     named: Named | None
+    wrapped: nn.Module
+    """The model as the framework calls it, such as in DDP."""
     owners: Mapping[str, Any]
     """The user's objects, in which training may change anything."""
     also: Collection[str] = ()

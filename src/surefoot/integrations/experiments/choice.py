@@ -36,7 +36,7 @@ class Runs:
         self._root, self.named, self._fresh, self._asking = root, named, fresh, asking
         place = os.path.realpath(root.local_path) if root.local_path else root.location
         self._begun = _begun.setdefault((os.getpid(), place), [])
-        self._experiment = Experiment()
+        self._experiment = self._asked = Experiment()
         self._old: Experiment | None = None
         self._folder = root
 
@@ -76,7 +76,7 @@ class Runs:
                 "command that trained the run in question, with the same settings and folder."
             )
         if chosen is not None and chosen.details and not (self._fresh or chosen.run.untrained):
-            log.info("These differ from the run's first start: %s.", _listed(chosen.details))
+            log.info("These differ from the run's last start: %s.", _listed(chosen.details))
         if self.named:
             self._folder = self._root
         else:
@@ -168,6 +168,7 @@ class Runs:
 
     def begin(self, run_id: str, named: Named | None, *, resumed: bool) -> None:
         new, old = self._experiment, self._old
+        self._asked = new
         if resumed and old is not None:
             new = replace(old, target=new.target)
         else:
@@ -178,6 +179,14 @@ class Runs:
         self._write()
         if not (self.named or self._asking):
             stages.link_logs(self._root.location, self._folder)
+
+    def note_resumed(self) -> None:
+        """The first step has passed its check, so the run is now what this start made of it."""
+        asked = self._asked
+        self._experiment = replace(
+            self._experiment, details=asked.details, code=asked.code, data=asked.data
+        )
+        self._write()
 
     def note_checkpoint(self, path: Any, step: int, *, written: bool) -> None:
         """Call before and after the framework writes one, as a kill may come between."""

@@ -120,7 +120,9 @@ def compare(
     if old is None:
         return Comparison(run, _from_info(run, new, older))
     found = Comparison(run, [*differences(old.settings, new.settings)])
-    found.binding += [*_shared(old.options, new.options), *_data(old.data, new.data)]
+    found.binding += _shared(old.options, new.options)
+    accepted = run.newest is not None and run.newest.step in run.info.accepted and not run.finished
+    (found.details if accepted else found.binding).extend(_data(old.data, new.data))
     found.binding += _too_far(run, Target(**new.target))
     if named is None and old.origin:
         found.binding.append(f"it began from the checkpoint {old.origin['path']}")
@@ -132,7 +134,7 @@ def compare(
         found.binding += filter(
             None, [weights.other_base(old.weights, new.weights, same_job=same_job)]
         )
-    found.details = list(differences(old.details, new.details))
+    found.details += list(differences(old.details, new.details))
     # An attribute that is a fraction in one start, and 0 or None in the other.
     moved = (old.options.keys() & new.details.keys()) | (old.details.keys() & new.options.keys())
     found.binding += _shared(

@@ -192,6 +192,7 @@ class Fit(Hooks):
             description=self._description,
             seeded=self._seeded,
             named=self._named,
+            wrapped=trainer.strategy.model,
             owners={
                 "model": module,
                 "trainer": trainer,

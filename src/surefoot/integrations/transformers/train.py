@@ -127,6 +127,7 @@ class Training(Hooks):
             description=description,
             seeded=self._seeded,
             named=self._named,
+            wrapped=prepared[0],
             owners={
                 "model": trainer.model,
                 "trainer": trainer,
