@@ -1,5 +1,6 @@
 """Rounding and clocks never stop a resume. A change does, also where bits do not repeat."""
 
+import itertools
 import time
 
 import pytest
@@ -105,3 +106,17 @@ def test_a_resume_that_only_rounds_otherwise_is_checked(tmp_path, monkeypatch, w
             job.train(tmp_path)
     assert events(tmp_path, "resume")[0]["level"] == 2
     assert verdict(tmp_path) == ("close" if factor == 1 else "differs")
+
+
+def test_a_lapse_that_moves_only_a_frozen_average_stops(tmp_path):
+    def job():
+        job, counter = Job(), itertools.count(1)
+        job.state["average"] = average = nn.Linear(4, 4).requires_grad_(False)
+        job.after_update = lambda run: average.weight.lerp_(
+            job.model[0].weight.data, 1 / next(counter)
+        )
+        return job
+
+    crash(tmp_path, job())
+    with pytest.raises(surefoot.SurefootError, match="What differs: average/weight"):
+        job().train(tmp_path)

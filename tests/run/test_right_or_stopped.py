@@ -1,13 +1,17 @@
 """A script that ends well has its result, and any other ends with an error."""
 
+import contextlib
 import shutil
+import signal
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support.distributed import run_cases
 from support.training import Crash, events, kept
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import surefoot
 
@@ -153,3 +157,90 @@ def test_processes_whose_gradients_nobody_sums_are_stopped(tmp_path):
     results = run_cases(2, tmp_path, cases)
     assert all("nothing sums their gradients" in each["message"] for each in results.pop("alone"))
     assert all(each[0] for each in results.values())
+
+
+def test_break_between_two_epochs_keeps_the_training(tmp_path):
+    with surefoot.Run(tmp_path, {"model": (model := counter())}) as run:
+        for epoch in run.epochs(9):
+            if epoch == 2:
+                break
+            for _ in run.batches(torch.ones(8), 2):
+                model.weight.data += 1
+    assert surefoot.status(tmp_path)["finished"]
+    assert surefoot.load_weights(tmp_path)["weight"] == 8
+
+
+def test_an_interrupt_that_the_block_catches_finishes_nothing(tmp_path):
+    run = surefoot.Run(tmp_path, {"model": counter()})
+    with pytest.raises(surefoot.Stopped), run, contextlib.suppress(KeyboardInterrupt):
+        for _ in run.steps(9):
+            for _ in range(2):
+                signal.raise_signal(signal.SIGINT)
+    assert not surefoot.status(tmp_path)["finished"]
+
+
+def by_epoch(folder, values, epochs=3, resample=False):
+    loader = DataLoader(TensorDataset(torch.tensor(values)), 2)
+    with surefoot.Run(folder, {"model": counter()}) as run:
+        for epoch in run.epochs(epochs):
+            if resample:
+                loader.dataset.tensors[0].fill_(epoch)
+            list(run.batches(loader))
+
+
+@pytest.mark.parametrize("epochs", [3, 4])
+def test_a_loop_over_epochs_knows_its_data_when_it_is_finished(tmp_path, epochs):
+    by_epoch(tmp_path, [1, 2, 3, 4])
+    with pytest.raises(surefoot.SurefootError, match="The samples have changed"):
+        by_epoch(tmp_path, [1, 2, 3, 5], epochs)
+    by_epoch(tmp_path, [1, 2, 3, 4], epochs)
+    assert kept(tmp_path)[-1] == 2 * epochs
+
+
+def test_a_loop_over_epochs_may_resample_its_data_in_place(tmp_path):
+    for epochs in (3, 3, 4):
+        by_epoch(tmp_path, [1, 2, 3, 4], epochs, resample=True)
+    assert kept(tmp_path)[-1] == 8
+
+
+class Labelled(torch.utils.data.Dataset):
+    def __init__(self, last):
+        self.labels = {str(index): index == last for index in range(32)}
+        self.notes = np.array([("a", 1)] * 32, [("name", object), ("count", int)])
+
+    def __len__(self):
+        return 32
+
+    def __getitem__(self, index):
+        return self.labels[str(index)]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: DataLoader(torch.ones(32), 2, sampler=[n, n + 1]),
+        lambda n: DataLoader(torch.ones(4), 2, sampler=WeightedRandomSampler([n, 1, 1, 1], 4)),
+        lambda n: DataLoader([SimpleNamespace(x=n)] * 4, 2, collate_fn=lambda rows: rows[0].x),
+        lambda n: DataLoader(Labelled(n), 2),
+    ],
+)
+def test_another_fold_is_refused(tmp_path, make):
+    def train(fold):
+        with surefoot.Run(tmp_path, {"model": counter()}) as run:
+            return len(list(run.batches(make(fold))))
+
+    assert train(1) and not train(1)
+    with pytest.raises(surefoot.SurefootError, match="The samples have changed"):
+        train(2)
+
+
+def test_a_rare_augmentation_with_entropy_in_a_closure_is_level_2(tmp_path):
+    for steps in (2, 4):
+        generator = np.random.default_rng()
+
+        def collate(rows):
+            return torch.stack(rows) + (generator.random() < 1e-9)  # noqa: B023
+
+        with surefoot.Run(tmp_path, {"model": counter()}) as run:
+            list(run.batches(torch.ones(8), 2, steps=steps, collate_fn=collate))
+    assert events(tmp_path, "resume")[0]["level"] == 2

@@ -109,10 +109,10 @@ def _progress(state: dict[str, Any]) -> str:
         return f"{state['state']}, {done} of {len(state['stages'])} stages done"
     if state["state"] == "waiting":
         return "waiting"
-    if state["finished"]:
-        return f"{state['state']} at step {state['step']:,}"
     total = state["target"].get("total_steps")
     of = f" of {total:,}" if isinstance(total, int) else ""
+    if state["finished"]:
+        return f"{state['state']} at step {state['step']:,}{of if total != state['step'] else ''}"
     reached = _reached(state)
     if state["live"]:
         return f"live at step {reached:,}{of}"

@@ -25,6 +25,8 @@ class Content:
 
     def __init__(self) -> None:
         self._bits, self._rounded = xxh3_64(), xxh3_64()
+        self.is_partial = False
+        """Whether it has passed over an object of a class that it does not know."""
 
     @property
     def bits(self) -> str:
@@ -56,6 +58,8 @@ class Content:
         elif type(value).__module__.startswith("pandas") and hasattr(value, "to_numpy"):
             columns = [column for _, column in value.items()] if value.ndim == 2 else [value]
             self.add([column.to_numpy() for column in columns], blocks, depth)
+        else:
+            self.is_partial = True
 
     def _exact(self, data: Any) -> None:
         digest = xxh3_64(data).digest()
@@ -82,7 +86,7 @@ class Content:
             if array.layout != torch.strided or array.is_nested or array.is_meta:
                 return
             array = array.detach()
-        elif array.dtype.kind in "OUS":
+        elif array.dtype.hasobject or array.dtype.kind in "US":
             self.add(array.tolist(), blocks, depth)
             return
         strides = array.stride() if isinstance(array, torch.Tensor) else array.strides

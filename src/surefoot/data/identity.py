@@ -51,11 +51,16 @@ class Description(dict[str, Any]):
         return joined
 
 
-def describe_samples(dataset: Any, collate_fn: Any, *, batched: bool = True) -> Description:
-    """Data in memory is hashed, and of any other data a batch is."""
+def describe_samples(
+    dataset: Any, collate_fn: Any, *, batched: bool = True, chosen_by: Any = None
+) -> Description:
+    """Data in memory is hashed, and of any other data a batch is.
+
+    `chosen_by` holds the indices or the weights by which a sampler picks from the data set.
+    """
     content, columns, described = Content(), Content(), Description()
     sources, opaque, runs_code = [], False, collate_fn is not None
-    pending = [dataset]
+    pending = [dataset] if chosen_by is None else [chosen_by, dataset]
     while pending:
         sources.append(part := pending.pop())
         named = getattr(part, "surefoot_id", None) is not None
@@ -80,7 +85,7 @@ def describe_samples(dataset: Any, collate_fn: Any, *, batched: bool = True) -> 
     if runs_code:
         tried = trial(lambda: _trial_batch(dataset, collate_fn, batched), dataset, collate_fn)
         described.draws = tried.draws
-        if opaque and tried.batch:
+        if (opaque or content.is_partial) and tried.batch:
             described["batch"] = tried.batch
     described.sources = sources
     return described
@@ -109,6 +114,8 @@ def _in_memory(dataset: Any) -> list[Any]:
     for name, value in sorted(getattr(dataset, "__dict__", {}).items()):
         few = isinstance(value, Mapping) and len(value) <= 16  # as a tokenizer returns
         for each in () if "cache" in name.lower() else value.values() if few else [value]:
+            if type(each) is dict and len(each) == size:  # such as labels by their samples' ids
+                each = [each[key] for key in sorted(each, key=str)]
             column = type(each) in (torch.Tensor, np.ndarray, list, tuple)
             column = column or type(each).__module__.startswith("pandas")
             if isinstance(each, Dataset) or _is_table(each) or (column and _length(each) == size):

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import SubsetRandomSampler
+from torch.utils.data import SubsetRandomSampler, WeightedRandomSampler
 
 from surefoot.data.feed import Batch, Cursor, Feed, Loading
 from surefoot.data.identity import Description, describe_samples, identity, indices_digest
@@ -34,6 +34,14 @@ def sampler_identity(sampler: Any) -> dict[str, str]:
     if isinstance(inner, SubsetRandomSampler):
         return {"sampler_indices": indices_digest(inner.indices)}
     return {}
+
+
+def _choice_of(sampler: Any) -> Any:
+    """A plain list of indices, or a sampler's weights."""
+    if isinstance(sampler, WeightedRandomSampler):
+        return sampler.weights
+    plain = isinstance(sampler, list | tuple | range | np.ndarray | torch.Tensor)
+    return list(sampler) if isinstance(sampler, range) else sampler if plain else None
 
 
 class SampledFeed(Feed):
@@ -76,6 +84,7 @@ class SampledFeed(Feed):
         if own_seeds and len(set(group.gather(self._sampler.generator_digest()))) > 1:
             self._sampler.variant = group.rank
 
+        self._chosen_by = None if sharded else _choice_of(layers(sampler)[-1])
         self._steps = self._count_steps(sampler)
         if self._steps == 0 and (training or not self._sharded):
             raise SurefootError(_NO_BATCH)
@@ -110,7 +119,10 @@ class SampledFeed(Feed):
 
     @cached_property
     def _samples(self) -> Description:
-        return describe_samples(self._dataset, self._loading.collate_fn, batched=self._batched)
+        collate_fn, chosen_by = self._loading.collate_fn, self._chosen_by
+        return describe_samples(
+            self._dataset, collate_fn, batched=self._batched, chosen_by=chosen_by
+        )
 
     def epoch(self, cursor: Cursor) -> Generator[Batch, None, None]:
         if cursor.sample is None and self._steps:

@@ -1,6 +1,7 @@
 """Loading a batch on trial, to learn about the data, in a fork that leaves the data as it was."""
 
 import contextlib
+import inspect
 import json
 import os
 import select
@@ -10,7 +11,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -21,13 +22,14 @@ from surefoot.data.seeds import GENERATORS, generator_state
 
 _SECONDS = 10.0
 _MOST_OBJECTS = 2000
+_LOADING_METHODS = ("__getitem__", "__iter__", "__call__")
 
 
 class Trial(NamedTuple):
     """Both are None if the batch could not be loaded in time."""
 
     batch: str | None = None
-    """Its rounded hash, if loading it twice gave the same."""
+    """Its rounded hash, if loading it again gave the same."""
     draws: str | None = None
     """If the data has random numbers or a memory of its own, a hash of how those begin. It is the
     same at every start, unless the data seeds itself from the clock or the system."""
@@ -80,13 +82,13 @@ def _isolate(keep: int) -> None:
 def _load_twice(load: Callable[[], Any], holders: tuple[Any, ...]) -> Trial:
     # A rare augmentation may show in neither batch, but its generator is there to be seen.
     states = [generator_state(each) for each in _generators(holders)]
-    first, second = Content(), Content()
-    first.add(load())
-    second.add(load())
-    if first.bits == second.bits and not states:
-        return Trial(batch=first.rounded)
+    loads = [Content() for _ in range(5 if states else 2)]
+    for each in loads:
+        each.add(load())
+    first = loads[0]
+    batch = first.rounded if all(each.bits == first.bits for each in loads) else None
     first.add(states)
-    return Trial(draws=first.bits)
+    return Trial(batch, first.bits if states or not batch else None)
 
 
 def _generators(holders: tuple[Any, ...]) -> Iterator[Any]:
@@ -96,7 +98,7 @@ def _generators(holders: tuple[Any, ...]) -> Iterator[Any]:
         if id(item := pending.popleft()) in seen or isinstance(item, type | ModuleType):
             continue
         seen.add(id(item))
-        if isinstance(item, GENERATORS):
+        if isinstance(item, GENERATORS) and item is not torch.default_generator:
             with contextlib.suppress(NotImplementedError):  # SystemRandom has no state
                 generator_state(item)
                 yield item
@@ -104,5 +106,16 @@ def _generators(holders: tuple[Any, ...]) -> Iterator[Any]:
             pending += item[:32]
         elif isinstance(item, dict):
             pending += list(item.values())[:64]
+        elif isinstance(item, FunctionType):
+            pending += _used_by(item)
         elif isinstance(fields := getattr(item, "__dict__", None), dict):
             pending += fields.values()
+            pending += (getattr(type(item), name, None) for name in _LOADING_METHODS)
+
+
+def _used_by(function: FunctionType) -> list[Any]:
+    """What it takes from the scopes around it."""
+    with contextlib.suppress(ValueError):  # a variable that has no value yet
+        used = inspect.getclosurevars(function)
+        return [*used.nonlocals.values(), *used.globals.values()]
+    return []

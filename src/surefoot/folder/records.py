@@ -119,7 +119,7 @@ class RunInfo(_Record):
     _optional = (
         *("plan", "origin", "surefoot", "environment", "extra", "options", "target"),
         *("failures", "data_by_epoch", "surplus_steps", "check", "jobs", "paused"),
-        *("data_bits", "data_draws", "failed", "accepted", "source", "edits"),
+        *("data_bits", "data_draws", "data_name", "failed", "accepted", "source", "edits"),
     )
 
     id: str = ""
@@ -153,6 +153,8 @@ class RunInfo(_Record):
     """The exact hash of data in memory, which only a resume at level 1 is held to."""
     data_draws: str | None = None
     """If the data has random numbers of its own, a hash of how they began at the latest start."""
+    data_name: str | None = None
+    """The script's variable that holds its data, as `run/steady_data.py` describes."""
     accepted: list[int] = field(default_factory=list)
     """The steps from which `surefoot accept` let the run go on under changed code or data."""
     source: Json = field(default_factory=dict)

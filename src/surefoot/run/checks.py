@@ -129,7 +129,8 @@ class Checks:
             self.verdict = self._redo.expect(plan, self._token)
             if self.verdict.unchecked:
                 self._conclude(self._failed_before())
-        self.depends_on(settings=info.settings, target=info.target, best=info.options["best"])
+        settings = {key: value for key, value in (info.settings or {}).items() if key != "data"}
+        self.depends_on(settings=settings, target=info.target, best=info.options["best"])
         self.depends_on(**beyond_rounding(info))
         if self._is_repeatable:  # a swarm steps optimizers of its own
             self._lapses.watch(first_start=plan.action == "start")

@@ -60,9 +60,9 @@ def sample(leaves: Leaves) -> dict[str, Tensor]:
     """Copies of the same few elements at every call. The host does not wait for them."""
     groups = defaultdict(list)
     for name, leaf in leaves.items():
-        real = is_rounded(name, leaf) and leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1
-        if real and not is_frozen(leaf):
-            groups[_group(name)].append(name)
+        if is_rounded(name, leaf) and leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1:
+            # Frozen tensors may move, as an average does, but must not crowd out the others.
+            groups[_group(name), is_frozen(leaf)].append(name)
     found = {}
     for names in groups.values():
         for name in sorted(names, key=lambda each: checksum(each.encode()))[:_TENSORS]:

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from surefoot.checkpoint.writer import NonFinite
 from surefoot.data import Batch, Feed, Loading, Purpose, Target, open_feed, reseed
 from surefoot.errors import SurefootError, TrainingError
+from surefoot.run import steady_data
 from surefoot.run.control import Requests
 from surefoot.run.guard import diverged
 from surefoot.run.resume import Plan, Work, cannot_branch, cannot_extend
@@ -42,6 +43,7 @@ class Loop:
         self._sharing, self._steps_taken = sharing, 0
         self._step_is_open = False  # while the user's code has it
         self._epoch_is_done = False
+        self._names: dict[int, str] = {}
 
     # The three forms
 
@@ -71,8 +73,13 @@ class Loop:
                     if session.finished:
                         break
 
-    def epochs(self) -> Iterator[int]:
+    def epochs(self, variables: dict[str, Any]) -> Iterator[int]:
+        """`variables` are the script's, as they stand before its loop."""
         session, self._by_epoch = self._session, True
+        if name := session.info.data_name:
+            session.refuse_changes(self._changes(variables[name]) if name in variables else [])
+        self._names = {id(value): name for name, value in variables.items()}
+        del variables
         if session.ends_within(self._target):
             self._begin(Work(self._target))
         while not session.finished:
@@ -92,9 +99,22 @@ class Loop:
         self.awaits_batches = False
         if self._session.cursor.batch:  # the epoch's opening lines were logged before the resume
             self._session.log.drop_step()
+        kept = self._feed is not None and self._feed[0] is data
         feed = self._open_feed(data, loading)
+        if self._session.cursor.epoch == 1 and not self._session.info.data_name:
+            self._name_if_steady(data if kept else None)
         # An imported run can find, once it knows its batches, that this epoch was its last.
         return iter(()) if self._session.finished else self._epoch_batches(feed)
+
+    def _name_if_steady(self, data: Any) -> None:
+        session = self._session
+        name = None if data is None else self._names.get(id(data))
+        steady = name and session.topology.writes and not self._changes(data)
+        if name := session.topology.world.broadcast(name if steady else None):
+            session.name_data(name)
+
+    def _changes(self, data: Any) -> list[str]:
+        return steady_data.changes(self._session.info.data_in(0) or {}, data)
 
     def _epoch_batches(self, feed: Feed) -> Iterator[Any]:
         with closing(self._served(feed)) as served:
@@ -146,10 +166,17 @@ class Loop:
         return feed
 
     def leave(self) -> None:
-        """The block ends well. If that is within a step, as after `break`, so does the run."""
+        """The block ends well. If that is within the loop, as after `break`, so does the run."""
+        session = self._session
+        if session.control.signals.number:  # the script may have caught a second Ctrl-C
+            return
         if self._step_is_open:
-            self._session.control.request(stop=True)
+            session.control.request(stop=True)
             self._end_step(self._agree())
+        elif self.awaits_batches:
+            if not self._begun:
+                self._begin(Work(self._target))
+            session.finish(Requests())
 
     def close(self) -> None:
         if self._feed is not None:

@@ -128,7 +128,7 @@ def plan_resume(found: Found, wanted: Wanted) -> Plan | Refusal:
     if found.record is None or (changes and found.untrained and info.origin is None):
         plan = Plan("start", wanted.info)
     elif changes and not found.untrained:
-        return _other_settings(found, changes + (_changed_data(found, info, work) if work else []))
+        return other_settings(found, changes + (_changed_data(found, info, work) if work else []))
     elif found.missing_references:
         return other_base(found.location, found.missing_references)
     else:
@@ -142,7 +142,7 @@ def plan_resume(found: Found, wanted: Wanted) -> Plan | Refusal:
 def plan_work(found: Found, plan: Plan, work: Work) -> Plan | Refusal:
     """Lay the loop's data and length out from where a plan goes on."""
     if not plan.untrained and (changes := _changed_data(found, plan.info, work, plan.level)):
-        return _other_settings(found, changes)
+        return other_settings(found, changes)
     if None not in (draws := {plan.info.data_draws, work.data_draws}) and len(draws) > 1:
         reasons = [*plan.reasons, "the data draws random numbers of its own, which no seed decides"]
         plan = replace(plan, level=max(plan.level, 2), reasons=reasons)
@@ -275,6 +275,7 @@ def _with_work(plan: Plan, work: Work, found: Found) -> Plan:
 def _with_samples(info: RunInfo, work: Work, cursor: Cursor, *, accepted: bool) -> RunInfo:
     assert work.data is not None
     data = work.data
+    info = replace(info, data_name=None) if accepted else info
     if accepted and not info.data_by_epoch:
         info = info.with_settings({"data": data})
     elif work.by_epoch and cursor.epoch > 0:  # the hashes that are on record are the first epoch's
@@ -325,7 +326,7 @@ def _newer_plan(found: Found, info: RunInfo) -> Refusal:
     )
 
 
-def _other_settings(found: Found, changes: list[str]) -> Refusal:
+def other_settings(found: Found, changes: list[str]) -> Refusal:
     listed = [f"  {change}" for change in changes[:12]]
     if len(changes) > len(listed):
         listed.append(f"  and {len(changes) - len(listed)} more")

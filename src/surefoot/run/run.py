@@ -1,6 +1,7 @@
 """`Run`: your own training loop, made resumable."""
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -18,7 +19,7 @@ from surefoot.errors import SurefootError
 from surefoot.findings import Finding, Kind
 from surefoot.folder.folder import RunFolder
 from surefoot.group import has_process_group, join
-from surefoot.run import frameworks
+from surefoot.run import frameworks, steady_data
 from surefoot.run.lapses import Rebinding
 from surefoot.run.loop import EPOCH_FORM, Loop
 from surefoot.run.options import Options
@@ -170,7 +171,8 @@ class Run:
 
     def epochs(self, epochs: int) -> Iterator[int]:
         """The numbers of the unfinished epochs, from 0. Call `batches` once in each."""
-        return self._start(Target(None, required("epochs", epochs, least=0))).epochs()
+        loop = self._start(Target(None, required("epochs", epochs, least=0)))
+        return loop.epochs(steady_data.variables(sys._getframe(1)))
 
     def batches(
         self,

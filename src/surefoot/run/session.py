@@ -280,6 +280,8 @@ class Session:
 
     def _already_finished(self) -> str:
         said = f"{self.folder.location} is already finished, at step {self.step}."
+        if self._found.record and self._found.record.stopped:
+            said += " It ended itself early."
         if caveat := self.info.caveat:
             said += f" It {caveat}."
         if edited := self.info.edited_at(self.step):
@@ -326,6 +328,16 @@ class Session:
         if info is not self.info:
             self.info = info
             self._write_info()
+
+    def name_data(self, name: str) -> None:
+        self.info = replace(self.info, data_name=name)
+        self._write_info()
+
+    def refuse_changes(self, changes: list[str]) -> None:
+        """Of the data, if the first process has found any."""
+        waived = self._plan.untrained or self.step in self.info.accepted
+        if (changes := self._world.broadcast(changes)) and not waived:
+            self._adopt(resume.other_settings(self._found, changes))
 
     def _store_verdict(self, verdict: Verdict) -> None:
         self.info = self.info.with_check(verdict)
@@ -397,7 +409,7 @@ class Session:
         at_target, last = self.target.reached(step, self.cursor), batch is not None and batch.last
         end = self._policy.at_step_end(step, requests, hold, at_target=at_target, ends_epoch=last)
         if end.finish:
-            self._finish(requests)
+            self.finish(requests)
             return
         saves = end.saves and step > self.checkpoints.saved_step
         if requests.copy_due:
@@ -476,7 +488,8 @@ class Session:
 
     # Leaving
 
-    def _finish(self, requests: Requests) -> None:
+    def finish(self, requests: Requests) -> None:
+        """End the run at the last step that has ended."""
         self.finished = True
         try:
             if self.step > self.checkpoints.saved_step:
