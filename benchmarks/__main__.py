@@ -29,6 +29,7 @@ NAMES = (
     "corpus",
     "loading",
     "export",
+    "recipes",
     "s3",
     "ranks",
 )
