@@ -22,6 +22,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import surefoot
+from surefoot.debug.drill import drilled
 from surefoot.folder.folder import RunFolder
 from surefoot.integrations import transformers as drop_in
 from surefoot.integrations.experiments import weights
@@ -240,6 +241,39 @@ def test_a_single_run_of_an_older_release_goes_on_and_makes_room(monkeypatch):
     assert trial(1.0, default_root_dir="other") == wanted and steps() == 6
     assert trial(0.5) == trial(0.5, stock=True)
     assert trial(1.0) == wanted and steps() == 6
+
+
+def test_a_config_with_secrets_places_and_gaps_resumes(monkeypatch):
+    omegaconf = pytest.importorskip("omegaconf")
+
+    @script
+    def train(job):
+        model = seeded()
+        places = {"data_dir": f"/scratch/{job}", "log_dir": f"logs/{job}", "notes": job}
+        config = omegaconf.OmegaConf.create({**places, "api_key": f"secret-{job}", "gap": "???"})
+        model.hparams["config"] = model.config = config
+        return fit(model, ignore="hparams.config.notes")
+
+    with monkeypatch.context() as patch:
+        patch.setenv("DIE_IN", "4")
+        train("one", status=-9)
+    assert train("two") and steps() == 6
+    assert not [p for p in Path("surefoot").rglob("*.json") if "secret-" in p.read_text()]
+
+
+def test_a_drill_writes_the_frameworks_files_elsewhere():
+    saving = L.pytorch.callbacks.ModelCheckpoint("own")
+    options = {"callbacks": [saving], "enable_checkpointing": True, "logger": True}
+
+    @script
+    def train():
+        os.environ.update(drilled(root="drill"))
+        fit(seeded(), folder="drill", default_root_dir="out", **options)
+
+    train()
+    assert list(Path("drill").rglob("*.ckpt")) and not (
+        Path("own").exists() or Path("out").exists()
+    )
 
 
 def test_jobs_side_by_side():

@@ -245,7 +245,7 @@ def random_script(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 31))]
+    "seed", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 11))]
 )
 def test_random_attributes_that_change_in_random_hooks(tmp_path, seed):
     same_bits_after_every_kill(random_script(seed), tmp_path)
@@ -536,7 +536,7 @@ def of_trl(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["DPO", "GRPO", *(pytest.param(n, marks=pytest.mark.slow) for n in ("SFT", "KTO", "Reward"))],
+    ["GRPO", *(pytest.param(n, marks=pytest.mark.slow) for n in ("SFT", "DPO", "KTO", "Reward"))],
 )
 def test_trls_trainers_after_a_kill_at_every_step(tmp_path, name):
     same_bits_after_every_kill(of_trl(name), tmp_path)

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import Dataset
 
 from surefoot.data import Target
 from surefoot.integrations.experiments import weights
@@ -79,6 +80,8 @@ class Setup:
                     for k, v in (shared | dict(enumerate(value.param_groups))).items()
                 }
         roots = dict(self.owners)
+        if isinstance(dataset := getattr(self.loader, "dataset", None), Dataset):
+            roots["dataset"] = dataset
         roots |= {
             path: each for kind in (Optimizer, LRScheduler) for path, each in state.find(kind)
         }
@@ -117,7 +120,7 @@ class Setup:
     ) -> Experiment:
         described = self.description
         return Experiment(
-            settings=self._shown(seed) | described.declared,
+            settings=self._shown(seed) | without(described.declared, ignore),
             options=without(described.options, ignore),
             details=without(described.details, ignore),
             code=described.code,

@@ -5,7 +5,7 @@ import json
 import re
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -33,7 +33,8 @@ Json = dict[str, Any]
 _HARMLESS = re.compile(
     r"(.*_)?(workers|num_proc|pin_memory|prefetch_factor|verbose|local_rank|timestamp|job_id"
     r"|(out|output|save|log|logs|logging|cache|tmp|result|results|work|run|root|exp)_?"
-    r"(dir|folder|path|root)|(run|exp|experiment|job)_(name|id)|resume(_from_checkpoint)?)"
+    r"(dir|folder|path|root)|(run|exp|experiment|job)_(name|id)|resume(_.*)?"
+    r"|dirpath|ckpt_path)"
 )
 """Names of settings that cannot affect the weights."""
 _PLACE = re.compile(r".*(dir|path|folder|file|filename|root)")
@@ -48,7 +49,7 @@ _SAMPLED = 4096
 def settings_of(values: Mapping[Any, Any], prefix: str, depth: int = _DEEPEST) -> Json:
     """Nested settings by their dotted names, less those that cannot affect the weights."""
     found: Json = {}
-    for key, value in values.items():
+    for key, value in _items(values):
         if _HARMLESS.fullmatch(str(key)):
             continue
         inner = value if isinstance(value, Mapping) else _fields(value)
@@ -57,6 +58,15 @@ def settings_of(values: Mapping[Any, Any], prefix: str, depth: int = _DEEPEST) -
         else:
             found[f"{prefix}.{key}"] = _recorded(key, plain(value))
     return found
+
+
+def _items(values: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    for key in islice(values, _SAMPLED):
+        try:
+            value = values[key]
+        except Exception:  # a config may hold a reference that leads nowhere
+            continue
+        yield key, value
 
 
 def without(described: Json, patterns: Sequence[str]) -> Json:
@@ -98,8 +108,7 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
     if type(value).__name__ == "ListConfig":
         value = list(value)
     if (fields := value if isinstance(value, Mapping) else _fields(value)) is not None:
-        keys = (key for key in islice(fields, _SAMPLED) if not isinstance(key, Tensor))
-        return {str(plain(key, 1)): plain(fields[key], depth - 1) for key in keys}
+        return {str(plain(key, 1)): plain(item, depth - 1) for key, item in _items(fields)}
     if isinstance(value, set | frozenset):
         return sorted((plain(each, 1) for each in value), key=repr)
     if isinstance(value, list | tuple | range):
@@ -144,6 +153,14 @@ class Description:
     def code(self) -> Json:
         return {name: checksum(repr(sorted(of)).encode())[:16] for name, of in self._code.items()}
 
+    def declare(self, values: Mapping[str, Any], prefix: str) -> None:
+        """A path may differ between jobs, and the data or weights at it are compared themselves."""
+        for name, value in settings_of(values, prefix).items():
+            if _PLACE.fullmatch(name):
+                self._details[name] = [value]
+            else:
+                self.declared[name] = value
+
     def add_options(self, values: Mapping[str, Any], prefix: str) -> None:
         self._options |= _whole(values, prefix)
 
@@ -180,7 +197,7 @@ class Description:
             self._class(value, role, depth)
         elif not owners.is_installed(type(value)) or (role == "data" and callable(value)):
             self._open(value, role, depth)
-        elif isinstance(getattr(value, "_fingerprint", None), str):
+        elif owners.package(type(value)) == "datasets" and hasattr(value, "_fingerprint"):
             self._details["table"].append(identity(value).get("rows"))
 
     def _open(self, owner: Any, role: str, depth: int) -> None:
@@ -210,10 +227,9 @@ class Description:
             return
         fields = value if isinstance(value, Mapping) else _fields(value)
         if fields is not None and depth and role != "data" and len(fields) <= _SAMPLED:
-            for inner in fields:
+            for inner, item in _items(fields):
                 if isinstance(inner, str):
-                    with suppress(Exception):  # a config may hold a reference that leads nowhere
-                        self._value(f"{name}.{inner}", fields[inner], role, depth - 1)
+                    self._value(f"{name}.{inner}", item, role, depth - 1)
             if all(isinstance(inner, str) for inner in fields):
                 return
         # A time in seconds, as from perf_counter(), is no setting.
@@ -263,8 +279,9 @@ class Description:
                 # Only what the code names. The rest of a script's options may be for other code.
                 used = names.union(*(_strings(inner) for inner in owners.within(code)))
                 changes = owners.assigned(code, "STORE_ATTR")
-                for key in sorted(used.intersection(fields) - changes):
-                    self._value(f"{name}.{key}", fields[key], role, depth)
+                for key, item in _items(fields):
+                    if key in used and key not in changes:
+                        self._value(f"{name}.{key}", item, role, depth)
 
 
 def _whole(values: Mapping[str, Any], prefix: str) -> dict[str, list[Any]]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from surefoot.integrations.experiments import weights
-from surefoot.integrations.experiments.description import Description, settings_of
+from surefoot.integrations.experiments.description import Description
 from surefoot.integrations.lightning.config import is_config_saver
 
 _BINDING = ("gradient_clip_algorithm", "overfit_batches", "reload_dataloaders_every_n_epochs")
@@ -24,9 +24,9 @@ def describe(trainer: Any, package: Any) -> Description:
     module, datamodule = trainer.lightning_module, trainer.datamodule
     found = Description(skipped=[trainer, *trainer.loggers])
     found.declared |= {"module": type(module).__name__, "layers": weights.shapes(module)}
-    found.declared |= settings_of(module.hparams, "hparams")
-    found.declared |= settings_of(getattr(datamodule, "hparams", {}), "datamodule")
-    found.declared |= settings_of({name: getattr(trainer, name) for name in _BINDING}, "trainer")
+    found.declare(module.hparams, "hparams")
+    found.declare(getattr(datamodule, "hparams", {}), "datamodule")
+    found.declare({name: getattr(trainer, name) for name in _BINDING}, "trainer")
     found.add_details({name: getattr(trainer, name) for name in _DETAILS}, "trainer")
     found.add_model(module)
     validation = trainer.fit_loop.epoch_loop.val_loop._data_source.instance

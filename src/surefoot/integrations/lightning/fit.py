@@ -10,7 +10,6 @@ from torch import Tensor
 
 from surefoot.arguments import as_json
 from surefoot.data import Cursor, Target
-from surefoot.errors import SurefootError
 from surefoot.integrations.bridge import Bridge
 from surefoot.integrations.experiments import weights
 from surefoot.integrations.experiments.origins import Named
@@ -71,7 +70,7 @@ class Fit(Hooks):
         self._seeded, self._torch_seed = weights.draws_are_seeded(), weights.chosen_seed()
         self._named: Named | None = None
         self._load_later: Callable[[], None] | None = None
-        self._opened = False
+        self._opened, self._accumulated_at_first = False, trainer.accumulate_grad_batches
         self._best: float | None = None
         self._fetcher = _Fetcher(self._package, self._next_batch)
         self._loader_in_use: Any = None
@@ -198,7 +197,6 @@ class Fit(Hooks):
                 "trainer": trainer,
                 "datamodule": trainer.datamodule,
                 "strategy": trainer.strategy,
-                "dataset": getattr(self._loop._combined_loader.iterables, "dataset", None),
                 **by_class(trainer.callbacks),
             },
             also=_ALSO_STATE,
@@ -233,6 +231,8 @@ class Fit(Hooks):
         loop, bridge = self._loop, self._bridge
         if bridge.resumed:
             self._reloads.repeat(self._counters.loaded_in_epoch)
+            # GradientAccumulationScheduler insists on the first value. A later restore follows.
+            self._trainer.accumulate_grad_batches = self._accumulated_at_first
         else:
             loop.setup_data()
         if not self._opened:
@@ -378,7 +378,7 @@ class _Fetcher:
 
 def _recordable(hparams: Mapping[str, Any]) -> dict[str, Any]:
     found = {}
-    for key, value in hparams.items():
-        with contextlib.suppress(SurefootError):  # an object, which no resume can compare
-            found[str(key)] = as_json(value, str(key))
+    for key in hparams:
+        with contextlib.suppress(Exception):  # an object, or a reference that leads nowhere
+            found[str(key)] = as_json(hparams[key], str(key))
     return found

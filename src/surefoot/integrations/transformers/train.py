@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
 
 from surefoot.arguments import as_json
 from surefoot.checkpoint.disk import open_entries
@@ -131,9 +130,6 @@ class Training(Hooks):
             owners={
                 "model": trainer.model,
                 "trainer": trainer,
-                "dataset": trainer.train_dataset
-                if isinstance(trainer.train_dataset, Dataset)
-                else None,
                 **{name: each for name, each in vars(trainer).items() if name in _GIVEN},
                 **by_class(trainer.callback_handler.callbacks),
             },
