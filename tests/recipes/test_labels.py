@@ -182,6 +182,26 @@ def test_mutations_are_applied_to_the_wild_type(tmp_path):
             read(file, **settings)
 
 
+@pytest.mark.parametrize("cell", ["Parent", "None", "K2X"])
+def test_a_word_or_a_stop_among_mutations_is_a_bad_row(tmp_path, cell):
+    rows = [("M1A", 0.1), ("K2C", 0.2), ("MKVLA" * 2, 0.3), (cell, 0.4)]
+    with pytest.raises(surefoot.SurefootError, match=f"(?s)1 of 4 rows.*'{cell}' is not"):
+        read(table(tmp_path / "a.csv", "mutant,score", rows), wild_type="MKVLA" * 3)
+
+
+def test_a_wild_type_in_each_row_does_not_stand_for_its_mutants(tmp_path):
+    rows = [("MKVLA", f"K2{letter}", i / 7) for i, letter in enumerate("ACDEF")]
+    file = table(tmp_path / "a.csv", "sequence,change,score", rows)
+    with pytest.raises(surefoot.SurefootError, match="sequence_column=change and wild_type="):
+        read(file)
+    mutants = {f"M{letter}VLA" for letter in "ACDEF"}
+    splits, _ = read(file, sequence_column="change", wild_type="MKVLA")
+    assert {row["residues"] for row in splits.rows} == mutants
+    applied = [(f"M{change[-1]}VLA", change, score) for _, change, score in rows]
+    splits, _ = read(table(tmp_path / "b.csv", "sequence,change,score", applied))
+    assert {row["residues"] for row in splits.rows} == mutants
+
+
 @pytest.mark.parametrize("kind", ["frozen", "lora", "adapter folder"])
 def test_saprots_checkpoints_give_their_own_probabilities(tmp_path, kind):
     base = save_pretrained(tmp_path / "esm", ESM_TOKENS)

@@ -15,6 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from surefoot.errors import SurefootError
 from surefoot.recipes import files
+from surefoot.recipes.files.columns import others
 from surefoot.recipes.labelled import first_rows, label_columns, read_task
 from surefoot.recipes.pretrained import pad
 from surefoot.recipes.protein import mutations, residues
@@ -113,6 +114,8 @@ def read(
 
     label = files.Column("label", _LABEL, "label", override=settings.label_column)
     labels = label_columns(path, inputs, label)
+    if not stored and settings.sequence_column is None:
+        _refuse_unapplied(path, first_rows(path, [*inputs, *labels]))
     per_residue = settings.task == "per-residue" or "each" in (stored or {})
     if settings.task == "auto" and not stored and len(labels) == 1:
         rows = first_rows(path, [*inputs, *labels])
@@ -127,6 +130,19 @@ def read(
     log.info("There is a label for each residue.")
     found = splits([replace(labels[0], kind="raw")], lambda r: check_input(r) or residues.check(r))
     return found, residues.task_for(found)
+
+
+def _refuse_unapplied(path: Path, rows: Sequence[files.Row]) -> None:
+    """Some tables repeat the wild type in each row, beside the mutation that was measured."""
+    for name in dict.fromkeys(name for row in rows for name in others(row)):
+        cells = [(str(others(row).get(name)).strip(), row) for row in rows]
+        mutants = {c: str(row.values.get("sequence")) for c, row in cells if mutations.is_mutant(c)}
+        if len(mutants) > 2 * len(set(mutants.values())):
+            raise SurefootError(
+                f"{path}: rows with different mutations in {name!r} have the same sequence, so "
+                f"the model would not see them. Give sequence_column={name} and "
+                "wild_type=SEQUENCE, or write each mutant's own sequence in the table."
+            )
 
 
 def samples(

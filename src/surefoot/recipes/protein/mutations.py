@@ -49,10 +49,15 @@ class WildType:
         if cell.lower() in _UNCHANGED:
             return wild, structure
         if not any(map(str.isdigit, cell)):
+            if len(cell) < len(wild) / 2:  # `Parent` and `None` are made of residues too.
+                raise ValueError(
+                    f"{cell[:20]!r} is not WT or a substitution such as A12C, and is too short "
+                    "for a whole sequence"
+                )
             return None
         residues, changed = list(wild), set()
         for word in _BETWEEN.split(cell):
-            if not (match := _ONE.fullmatch(word)) or match[3] == "*":
+            if not (match := _ONE.fullmatch(word)) or match[3] in "*Xx":  # both mark a stop
                 raise ValueError(f"{word[:20]!r} is not a substitution such as A12C")
             index = int(match[2]) - self.start
             if not 0 <= index < len(wild) or wild[index] != match[1].upper():
