@@ -163,6 +163,20 @@ def test_no_column_of_text_is_left_out_in_silence(tmp_path, caplog):
     assert learned(chosen.data.train[0]) == ("xy_", "y_")
 
 
+@pytest.mark.parametrize(
+    "needed",
+    [{"text": "The town lies on the Avon."}, {"choices": ["Thames", "Ouse"]}, {"seq": "MKVLA" * 6}],
+)
+def test_what_a_question_is_about_is_not_left_out(tmp_path, needed):
+    with pytest.raises(surefoot.SurefootError, match=f"'{next(iter(needed))}' would not be"):
+        loaded(tmp_path, [{"question": "Which?", "answer": "Avon", **needed}])
+
+
+def test_a_chat_may_also_be_written_out_in_a_template(tmp_path):
+    row = {"messages": turns("Which?", "Avon"), "text": "[INST] the user asks Which? [/INST] Avon"}
+    assert learned(loaded(tmp_path, [row]).data.train[0])[1] == " Avon_"
+
+
 def test_fasta_gives_its_sequences(tmp_path):
     (tmp_path / "a.fasta").write_text(">one some words\nMKV\nLA*\n>two\nGG\n")
     tokens = data.tokenized(tmp_path, Bytes(), Settings())["train"]

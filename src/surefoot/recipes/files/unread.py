@@ -9,6 +9,8 @@ from surefoot.recipes.files.columns import is_bookkeeping, listed, others, plain
 from surefoot.recipes.files.rows import Row, log, named
 
 _ANSWERS = {"completion", "output", "response", "answer", "answers", "chosen", "solution"}
+_TEXTS = {*_ANSWERS, "choices", "options", "smiles"}
+"""Columns that hold text, however few words they have."""
 
 
 def check_unread(rows: Sequence[Row], advice: str | None) -> None:
@@ -23,7 +25,7 @@ def check_unread(rows: Sequence[Row], advice: str | None) -> None:
         for name, value in others(row).items():
             for text in filter(lambda text: text.strip() not in taken, _texts(value)):
                 unread[name] += len(text)
-                if plain(name) in _ANSWERS or (_is_prose(text) and not is_bookkeeping(name)):
+                if plain(name) in _TEXTS or (_is_prose(text) and not is_bookkeeping(name)):
                     prose.add(name)
     if not (names := [name for name in unread if name in prose]):
         return
@@ -35,9 +37,10 @@ def check_unread(rows: Sequence[Row], advice: str | None) -> None:
 
 
 def _is_prose(text: str) -> bool:
-    """Not a label, a date or a URL. Some scripts put no space between words."""
+    """Not a label, a date or a URL. Sequences and some scripts have no spaces."""
     words = sum(word.isalpha() for word in text[:1000].split())
-    return words >= 2 or (len(text) >= 10 and not text.isascii())
+    sequence = len(text) >= 20 and text.isalpha()
+    return words >= 2 or sequence or (len(text) >= 10 and not text.isascii())
 
 
 def _texts(value: Any) -> Iterator[str]:

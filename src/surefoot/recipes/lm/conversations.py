@@ -70,12 +70,23 @@ def columns_of(file: Path, settings: Settings, *, answered: bool = True) -> list
 def _without_copies(rows: list[files.Row]) -> list[files.Row]:
     """Many files also hold each example written out in some template, which adds nothing."""
     for row in rows:
-        own = [value for key, value in row.values.items() if key in _NAMES]
-        texts = [value.strip() for value in own if isinstance(value, str) and value.strip()]
+        texts = _questions(row)
         for name, value in others(row).items():
             if name.lower() in ("text", "prompt") and any(text in str(value) for text in texts):
                 del row.values[EVERY_OTHER.role + name]
     return rows
+
+
+def _questions(row: files.Row) -> list[str]:
+    """What a copy must hold. The answer proves nothing, as a passage to read holds that too."""
+    asked = map(row.values.get, ("instruction", "prompt", "input"))
+    try:
+        turns = _turns(
+            _decoded(row.values.get("messages")) or next(filter(None, asked), []), "user"
+        )
+    except ValueError:
+        return []
+    return [text for turn in turns if turn["role"] == "user" and (text := turn["content"].strip())]
 
 
 def is_completion(columns: Collection[files.Column]) -> bool:
