@@ -376,6 +376,7 @@ def test_the_package_under_its_old_name(tmp_path):
         )
 
     for epochs in (1, 2):
+        torch.manual_seed(0)
         model = Old()
         model.layer = nn.Linear(6, 1)
         build(tmp_path, resumable(pl.Trainer), max_epochs=epochs).fit(model, loader())
