@@ -202,6 +202,20 @@ def test_a_wild_type_in_each_row_does_not_stand_for_its_mutants(tmp_path):
     assert {row["residues"] for row in splits.rows} == mutants
 
 
+def test_a_pattern_finds_a_label_that_only_late_records_have(tmp_path):
+    rows = [{"sequence": "M" + "K" * i, "a1": i % 2, "a2": i % 2} for i in range(250)]
+    rows[210:] = [row | {"a3": row["a1"]} for row in rows[210:]]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    _, task = read(tmp_path / "a.jsonl", label_column="a*")
+    assert list(task.columns) == ["a1", "a2", "a3"]
+
+
+def test_a_residues_class_may_be_written_as_a_float(tmp_path):
+    rows = [("MKV", "0 1 1"), ("MKL", "1.0 0.0 -100.0"), ("MKA", "0 0 1")]
+    _, task = read(table(tmp_path / "a.csv", "sequence,label", rows), task="per-residue")
+    assert task.each.classes.names == ["0", "1"]
+
+
 @pytest.mark.parametrize("kind", ["frozen", "lora", "adapter folder"])
 def test_saprots_checkpoints_give_their_own_probabilities(tmp_path, kind):
     base = save_pretrained(tmp_path / "esm", ESM_TOKENS)

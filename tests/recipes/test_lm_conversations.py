@@ -177,6 +177,29 @@ def test_a_chat_may_also_be_written_out_in_a_template(tmp_path):
     assert learned(loaded(tmp_path, [row]).data.train[0])[1] == " Avon_"
 
 
+@pytest.mark.parametrize("key", ["tool_calls", "function_call"])
+def test_a_tool_call_is_learned_or_refused(tmp_path, key):
+    rows = [{"messages": [*turns("a"), {"role": "assistant", "content": "", key: "fly"}]}]
+    with pytest.raises(surefoot.SurefootError, match="it calls a tool"):
+        loaded(tmp_path, rows, by_byte())
+    tokenizer = by_byte(TEMPLATE.replace("m.content", f"m.{key} or m.content"))
+    _, targets = loaded(tmp_path, rows, tokenizer).data.train[0]
+    assert tokenizer.decode(targets[targets != data.IGNORED]) == "fly</s>"
+
+
+def test_lists_of_messages_may_be_written_as_json(tmp_path):
+    prompt, answer = (json.dumps([turn]) for turn in turns("a", "b"))
+    found = loaded(tmp_path, [{"prompt": prompt, "completion": answer}])
+    assert learned(found.data.train[0]) == ("ab_", "b_")
+
+
+def test_a_field_that_only_late_rows_have_is_seen(tmp_path, caplog):
+    rows = [{"prompt": f"q{i}", "completion": "good"} for i in range(250)]
+    rows += [rows[0] | {"history": [["what came", "just before"]]}, rows[1] | {"label": False}]
+    assert len(loaded(tmp_path, rows, skip_bad_rows=True).data.train) == 251
+    assert "the text in 'history' is not trained on" in caplog.text
+
+
 def test_fasta_gives_its_sequences(tmp_path):
     (tmp_path / "a.fasta").write_text(">one some words\nMKV\nLA*\n>two\nGG\n")
     tokens = data.tokenized(tmp_path, Bytes(), Settings())["train"]

@@ -24,9 +24,13 @@ Read = Callable[[Sequence[files.Column]], files.Splits]
 """Reads a recipe's inputs, with these columns of labels."""
 
 
-def first_rows(path: Path, columns: Sequence[files.Column]) -> list[files.Row]:
+def first_rows(
+    path: Path, columns: Sequence[files.Column], *, whole: bool = False
+) -> list[files.Row]:
     """Of the training data, with their values as the file has them."""
-    return peek(data_files(path)["train"][0], [*columns, *mark_columns("auto", columns)])
+    return peek(
+        data_files(path)["train"][0], [*columns, *mark_columns("auto", columns)], whole=whole
+    )
 
 
 def label_columns(
@@ -36,7 +40,8 @@ def label_columns(
     choice = str(label.override)
     if "," not in choice and "*" not in choice:
         return [label]
-    fields = list(dict.fromkeys(name for row in first_rows(path, inputs) for name in others(row)))
+    rows = first_rows(path, inputs, whole="*" in choice)
+    fields = list(dict.fromkeys(name for row in rows for name in others(row)))
     if ("*" not in choice and plain(choice) in map(plain, fields)) or choice in fields:
         return [label]  # one name, with a comma in it
     names: list[str] = []

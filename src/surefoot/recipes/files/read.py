@@ -93,12 +93,15 @@ def read_splits(
     )
 
 
-def peek(file: Path, columns: Sequence[Column]) -> list[Row]:
-    """A file's first sound rows, with values as it has them, and `others` for its other fields."""
+def peek(file: Path, columns: Sequence[Column], *, whole: bool = False) -> list[Row]:
+    """A file's first sound rows, with values as it has them, and `others` for its other fields.
+
+    Only the `whole` file shows every field, as any record of JSON may bring a new one.
+    """
     log.addFilter(quiet := lambda _: False)  # The real reading says it all again.
     try:
-        rows, _ = raw_rows(DataFile(file, whole=False), [*columns, EVERY_OTHER])
-        return [row for row in islice(rows, _PEEKED_ROWS) if not row.problem]
+        rows, _ = raw_rows(DataFile(file, whole=whole), [*columns, EVERY_OTHER])
+        return [row for row in islice(rows, None if whole else _PEEKED_ROWS) if not row.problem]
     finally:
         log.removeFilter(quiet)
 

@@ -20,6 +20,7 @@ from surefoot.recipes.lm.settings import Settings
 from surefoot.recipes.lm.tokens import Tokenizer
 
 Style = Literal["template", "joined", "transcript"]
+_CALLS = ("tool_calls", "function_call")
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,10 @@ class Layout:
             ):
                 continue
             tokens = self.encode(messages[: index + 1], tools)
+            if any(map(message.get, _CALLS)):
+                plain = {key: value for key, value in message.items() if key not in _CALLS}
+                if tokens == self.encode([*messages[:index], plain], tools):
+                    raise ValueError("it calls a tool, and no chat template here writes that call")
             start = max(1, _shared(self.encode(messages[:index], tools), tokens))
             goes_on = found and _shared(found[-1][0], tokens) == len(found[-1][0])
             learned = found.pop()[1] if goes_on else []

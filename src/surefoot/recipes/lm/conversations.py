@@ -59,11 +59,13 @@ def columns_of(file: Path, settings: Settings, *, answered: bool = True) -> list
     else:
         return []
     verdicts = {str(row.values.get("label")).lower() for row in rows}
-    unused = set() if answered and verdicts <= {"true", "false"} else {"label"}
+    unused = set() if answered and verdicts <= {"true", "false", "none", ""} else {"label"}
     # The first rows may lack these, and later ones have them.
-    columns = [column for column in known if column.role in {*roles, "system", "tools"} - unused]
+    columns = [
+        column for column in known if column.role in {*roles, "system", "tools", "label"} - unused
+    ]
     if answered:
-        check_unread(_without_copies(peek(file, columns)), None if named else _ADVICE)
+        check_unread(_without_copies(peek(file, columns, whole=True)), None if named else _ADVICE)
     return columns
 
 
@@ -102,6 +104,9 @@ def messages_of(row: files.Row) -> tuple[list[Message], int]:
     system = _turns(cells.get("system", []), "system")
     if "messages" in cells:
         return [*system, *_turns(_decoded(cells["messages"]), None)], 0
+    if _holds_messages(cells.get("prompt")):
+        listed = filter(lambda role: _holds_messages(cells.get(role)), ("prompt", "answer"))
+        cells |= {role: _decoded(cells[role]) for role in listed}
     asked = [cells[role] for role in ("instruction", "prompt", "input") if role in cells]
     if not asked:
         raise ValueError("it has no prompt and no messages")
@@ -120,6 +125,13 @@ def _decoded(value: Any) -> Any:
     with suppress(ValueError, TypeError, RecursionError):
         return json.loads(value)
     return value
+
+
+def _holds_messages(value: Any) -> bool:
+    turns = _decoded(value)
+    if not (turns and isinstance(turns, list)):
+        return False
+    return all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
 
 
 def _turns(value: Any, role: str | None) -> list[Message]:

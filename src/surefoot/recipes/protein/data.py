@@ -115,7 +115,7 @@ def read(
     label = files.Column("label", _LABEL, "label", override=settings.label_column)
     labels = label_columns(path, inputs, label)
     if not stored and settings.sequence_column is None:
-        _refuse_unapplied(path, first_rows(path, [*inputs, *labels]))
+        _refuse_unapplied(path, first_rows(path, [*inputs, *labels], whole=len(labels) > 1))
     per_residue = settings.task == "per-residue" or "each" in (stored or {})
     if settings.task == "auto" and not stored and len(labels) == 1:
         rows = first_rows(path, [*inputs, *labels])

@@ -14,6 +14,8 @@ from surefoot.recipes.tasks import Classification, PerToken
 _SHORTEST = 10
 """A label as short as this may be a word or a number, which fits a peptide's length by chance."""
 _UNKNOWN = ("?", "nan", "none", "null", "na", "-100")
+_WHOLE = re.compile(r"\A(-?\d+)\.0*\Z")
+"""`1.0` is the class `1`, and `-100.0` is unknown."""
 
 
 def marks(label: Any, residues: int) -> list[str]:
@@ -47,6 +49,7 @@ def check(row: files.Row) -> str | None:
     found, count = marks(row["label"], len(row["residues"])), len(row["residues"])
     if len(found) != count:
         return f"{count} residues have {len(found)} labels"
+    found = [_WHOLE.sub(r"\1", mark) for mark in found]
     row.values["label"] = [None if mark.lower() in _UNKNOWN else mark for mark in found]
     return None if any(row["label"]) else "no residue has a label"
 
