@@ -70,8 +70,10 @@ def with_norm():
     return net
 
 
-def test_one_trainer_outlives_a_signal_to_one_rank_and_an_error(tmp_path):
+def test_one_trainer_outlives_a_signal_to_one_rank_and_an_error(tmp_path, monkeypatch):
     errors = [ZeroDivisionError]
+    # With no step after its save, the stop leaves the saved weights in the model.
+    monkeypatch.setattr("surefoot.run.checks._LONGEST_EXTRA_STEP_SECONDS", 0)
 
     def signalling(model, batch, info):
         if info.step == 1 and os.environ["RANK"] == "1":

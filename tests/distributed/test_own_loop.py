@@ -111,6 +111,10 @@ def test_a_wrapper_that_rebuilds_its_buckets_is_warned_of_once(runs):
     assert results["quiet"] == [[], [], []]
 
 
-def test_a_model_that_nothing_wraps_is_warned_of(tmp_path):
-    first, _ = on_ranks(2, tmp_path, lambda rank: warnings_of(tmp_path / "run", bare))
-    assert "nothing sums their gradients" in first[0]
+def test_a_model_that_nothing_wraps_is_stopped_on_every_process(tmp_path):
+    def work(rank):
+        with pytest.raises(surefoot.SurefootError, match="nothing sums their gradients"):
+            loop(tmp_path / "run", bare)
+
+    on_ranks(2, tmp_path, work)
+    assert surefoot.status(tmp_path / "run")["step"] == 0

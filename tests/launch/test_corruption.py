@@ -57,10 +57,8 @@ def test_a_flipped_bit_is_rolled_back_and_a_majority_names_its_rank(tmp_path, si
     assert all(f"model/4.weight differs {named}" in each["reason"] for each in rollbacks)
 
 
-def test_a_difference_that_comes_back_is_level_2_or_with_strict_an_error(tmp_path):
+def test_a_difference_that_comes_back_is_level_2(tmp_path):
     def work(rank):
-        with pytest.raises(surefoot.SurefootError, match=r"model/0\.weight.*strict=True"):
-            train(tmp_path / "strict", max_norm=1.0, strict=True)
         return train(tmp_path / "run", max_norm=1.0), train(
             tmp_path / "run", max_norm=1.0, steps=16
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.storage.content import checksum
+from surefoot.supervision import supervisor
 
 _OURS = f"{Path(__file__).parents[1]}{os.sep}"
 _MOST_FILES, _MOST_NAMED = 200, 5
@@ -17,6 +18,7 @@ _MOST_FILES, _MOST_NAMED = 200, 5
 
 def running() -> dict[str, Any]:
     """The main script, and what it has imported from its repository, or else from its folder."""
+    kept = above.code if (above := supervisor()) else {}  # a restart runs the job's first code
     main = getattr(sys.modules.get("__main__"), "__file__", None)
     if not (main and _is_users(main := os.path.abspath(main))):
         return {}
@@ -25,7 +27,10 @@ def running() -> dict[str, Any]:
     loaded = (object.__getattribute__(each, "__dict__") for each in _modules())
     paths = sorted({path for each in loaded if isinstance(path := each.get("__file__"), str)})
     own = [main, *(path for path in paths if path.startswith(root + os.sep) and _is_users(path))]
-    files = {os.path.relpath(path, root): _as_first_seen(path) for path in own[:_MOST_FILES]}
+    files = {
+        os.path.relpath(path, root): kept.get(path) or _as_first_seen(path)
+        for path in own[:_MOST_FILES]
+    }
     return {"root": root, "commit": commit, "files": files}
 
 

@@ -56,7 +56,8 @@ def _status(folder: Location) -> dict[str, Any]:
             stages.append({"name": name} | current)
         else:
             stages.append({"name": name} | _blank(run) | {"state": "waiting"})
-    finished = all(stage["finished"] for stage in stages)
+    deciding = stages[-1:] if staged.get("side_by_side") else stages
+    finished = all(stage["finished"] for stage in deciding)
     live = any(stage["live"] for stage in stages)
     return current | {
         "folder": RunFolder(folder).store.root,
