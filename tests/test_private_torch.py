@@ -36,7 +36,7 @@ OTHER_PACKAGES = {
         *("_logger_connector", "_mode", "_results", "_signal_connector"),
         *("_set_sampler_epoch", "_val_check_time_interval"),
         *("_data_source", "_default_root_dir", "_user_managed"),
-        "_call_callbacks_load_state_dict",
+        *("_call_callbacks_load_state_dict", "_enable_version_counter"),
     },
     "integrations/transformers": {
         *("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"),

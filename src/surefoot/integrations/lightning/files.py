@@ -10,8 +10,10 @@ from typing import Any
 
 import fsspec
 
+from surefoot.integrations.experiments.origins import Named
 from surefoot.integrations.hooks import Hooks
 
+_REPLACED = ".surefoot-replaced"
 _UNSAVED = ("_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation")
 
 
@@ -30,8 +32,10 @@ class CheckpointFiles:
         }
         self._stale: dict[str, set[str]] = {key: set() for key in self._writers}
         """The files that a killed start wrote after its last save."""
+        self._marks: dict[str, dict[str, str | None]] = {key: {} for key in self._writers}
+        """What this run wrote at each path, where another run may write over it."""
         for key, callback in self._writers.items():
-            hooks.require(callback, *_UNSAVED)
+            hooks.require(callback, *_UNSAVED, "_enable_version_counter")
             hooks.around(callback, "file_exists", partial(self._is_taken, key))
             hooks.around(callback, "_save_checkpoint", partial(self._save, key))
 
@@ -40,6 +44,8 @@ class CheckpointFiles:
         for key, callback in self._writers.items():
             saved[key]["unsaved"] = {name: getattr(callback, name) for name in _UNSAVED}
             saved[key]["files"] = sorted(self._files(callback) - self._stale[key])
+            kept = {callback.best_model_path, callback.last_model_path, *callback.best_k_models}
+            saved[key]["marks"] = {p: mark for p, mark in self._marks[key].items() if p in kept}
         return saved
 
     def write(self, saved: dict[str, Any]) -> None:
@@ -51,6 +57,9 @@ class CheckpointFiles:
                     callback.dirpath = saved[key]["state"]["dirpath"]
                 if callback.dirpath == saved[key]["state"]["dirpath"]:
                     vars(callback).update(saved[key]["unsaved"])
+                    self._marks[key] = dict(saved[key].get("marks", {}))
+                    for path, mark in self._marks[key].items():
+                        _bring_back(path, mark)
                     self._stale[key] = self._files(callback) - set(saved[key]["files"])
             callback.load_state_dict(saved[key]["state"])
 
@@ -75,5 +84,29 @@ class CheckpointFiles:
         return exists(path, trainer) and not stale
 
     def _save(self, key: str, save: Callable[..., None], trainer: Any, path: str) -> None:
+        overwrites = trainer.is_global_zero and not self._writers[key]._enable_version_counter
+        if overwrites:
+            _set_aside(path, unless=self._marks[key].get(path))
         save(trainer, path)
+        if overwrites:
+            self._marks[key][path] = Named.at(path).mark
         self._stale[key].discard(os.path.basename(path))
+
+
+def _set_aside(path: str, *, unless: str | None) -> None:
+    """Keep another run's file, as that run reads it again when its script is restarted."""
+    if (mark := Named.at(path).mark) not in (None, unless):
+        filesystem, file = fsspec.url_to_fs(path)
+        filesystem.makedirs(os.path.dirname(_aside(file, mark)), exist_ok=True)
+        filesystem.mv(file, _aside(file, mark))
+
+
+def _bring_back(path: str, mark: str | None) -> None:
+    filesystem, file = fsspec.url_to_fs(path)
+    if filesystem.exists(_aside(file, mark)) and Named.at(path).mark != mark:
+        _set_aside(path, unless=mark)
+        filesystem.mv(_aside(file, mark), file)
+
+
+def _aside(file: str, mark: str | None) -> str:
+    return f"{os.path.dirname(file)}/{_REPLACED}/{mark}"
