@@ -51,6 +51,7 @@ class Training(Hooks):
         self._bridge = Bridge(keywords, trainer.args.output_dir, lambda: trainer.state.global_step)
         self._place = Cursor()
         self._best: float | None = None
+        self._has_restored_best = False
 
     def run(self, train: Callable[[], Any], resume_from_checkpoint: Any) -> Any:
         trainer, bridge, handler = self._trainer, self._bridge, self._trainer.callback_handler
@@ -71,7 +72,9 @@ class Training(Hooks):
             _refuse_what_is_not_exact(trainer)
             self._name_checkpoint(resume_from_checkpoint)
             _redirect(trainer, bridge.question)
-            return train()
+            result = train()
+            self._name_own_best()
+            return result
 
     def _name_checkpoint(self, asked: Any) -> None:
         """It is loaded only once this has turned out to be a new run."""
@@ -175,8 +178,21 @@ class Training(Hooks):
         folder.verify(manifest := folder.manifest(step))
         with open_entries(folder, manifest) as saved:
             modules.restore(trainer.model, saved["model"])
+        self._has_restored_best = True
         if not os.path.isdir(trainer.state.best_model_checkpoint):
             trainer.state.best_model_checkpoint = None
+
+    def _name_own_best(self) -> None:
+        """A script may go on to load `best_model_checkpoint`, which must not be another run's."""
+        trainer = self._trainer
+        state = trainer.state
+        if not self._bridge.resumed or _has_history(state.best_model_checkpoint, state.log_history):
+            return
+        state.best_model_checkpoint = None
+        if self._has_restored_best:
+            name = f"_best-{self._bridge.session.info.id}"  # the Hub leaves such names out
+            state.best_model_checkpoint = os.path.join(trainer.args.output_dir, name)
+            trainer.save_model(state.best_model_checkpoint, _internal_call=True)
 
     def _target(self) -> Target:
         epochs = self._trainer.state.num_train_epochs
@@ -254,6 +270,19 @@ def _goal(args: Any) -> str | None:
 def _step_of(checkpoint: str | None) -> int | None:
     step = (checkpoint or "").rpartition("-")[2]
     return int(step) if step.isdecimal() else None
+
+
+def _has_history(checkpoint: str | None, history: list[dict[str, Any]]) -> bool:
+    """Whether what a checkpoint had logged is how this history begins."""
+    try:
+        state = json.loads(Path(checkpoint or os.devnull, "trainer_state.json").read_bytes())
+    except (OSError, ValueError):
+        return False
+    then, now = (
+        [repr(sorted(pair for pair in row.items() if pair[0].endswith("loss"))) for row in rows]
+        for rows in (state["log_history"], history)
+    )
+    return then == now[: len(then)]
 
 
 def _redirect(trainer: Any, question: Question) -> None:
