@@ -5,7 +5,8 @@ import logging
 import os
 import shutil
 import sys
-from functools import wraps
+from dataclasses import dataclass
+from functools import partial, wraps
 from pathlib import Path
 
 import lightning as L
@@ -433,3 +434,149 @@ def test_a_replay_leaves_the_frameworks_files_as_they_were(name):
     before = files()
     asked = command("replay", "out/surefoot", "--step", 4, "--", sys.executable, "train.py")
     assert "equals the log" in asked.ok().out and files() == before
+
+
+# Settings that a script does not declare, and files that its trials share
+
+
+class Config:
+    weight = 1
+
+
+CONFIG, WEIGHTS = Config(), [1.0]
+
+
+class Scaled(Model):
+    def __init__(self, name, value):
+        torch.manual_seed(0)
+        super().__init__()
+        self.name = name
+        setattr(self, name, value)
+
+    def training_step(self, batch):
+        loss, value = super().training_step(batch), getattr(self, self.name)
+        value = value[1] if isinstance(value, torch.Tensor | list) else value
+        loss = loss * WEIGHTS[0]
+        return CONFIG.weight * (value(loss) if callable(value) else loss / (1 + value))
+
+
+def configured(k):
+    CONFIG.weight = 1 / (k + 1)
+    return Scaled("unused", 0)
+
+
+def listed(k):
+    WEIGHTS[0] = 1 / (k + 1)
+    return Scaled("unused", 0)
+
+
+def scheduled(k):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.05)
+        return [optimizer], [torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1 / (k + 1))]
+
+    return type("Scheduled", (Scaled,), {"configure_optimizers": configure_optimizers})("unused", 0)
+
+
+MODELS = {
+    "a function written in C": lambda k: Scaled("activation", (torch.tanh, torch.sigmoid)[k]),
+    "a rate that is named like a path": lambda k: Scaled("drop_path", (0.1, 0.2)[k]),
+    "a switch that is named like a label": lambda k: Scaled("use_timestamp", bool(k)),
+    "a large fraction": lambda k: Scaled("pos_weight", (184 + k) / 3),
+    "a global object of settings": configured,
+    "a global list": listed,
+    "one weight in a tensor": lambda k: Scaled("weights", k * torch.eye(200)[1]),
+    "one weight in a list": lambda k: Scaled("weights", (k * torch.eye(200)[1]).tolist()),
+    "a schedule's formula": scheduled,
+}
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_undeclared_settings_under_lightning(kind):
+    sweep = script(lambda **options: [fit(MODELS[kind](k), **options) for k in range(2)])
+    wanted = sweep(stock=True)
+    assert sweep() == wanted and wanted[0] != wanted[1]
+    assert sweep() == wanted and steps() == 0
+
+
+@dataclass
+class Arguments(transformers.TrainingArguments):
+    log_target: bool = False
+
+
+class Logarithmic(transformers.Trainer):
+    def compute_loss(self, *args, **kwargs):
+        loss = super().compute_loss(*args, **kwargs)
+        return loss.log() if self.args.log_target else loss
+
+
+def with_argument(k, wrap):
+    made = trainer_of(tiny_gpt2(0), stock=True)
+    arguments = Arguments("out", max_steps=4, use_cpu=True, log_target=bool(k))
+    return wrap(Logarithmic)(made.model, arguments, train_dataset=made.train_dataset)
+
+
+def with_warm_up(k, wrap):
+    made = trainer_of(tiny_gpt2(0), stock=True)
+    optimizer = torch.optim.SGD(made.model.parameters(), 0.1)
+    pair = optimizer, transformers.get_linear_schedule_with_warmup(optimizer, 1 + k, 4)
+    kind = partial(wrap(transformers.Trainer), optimizers=pair)
+    return kind(made.model, made.args, train_dataset=made.train_dataset)
+
+
+@pytest.mark.parametrize("make", [with_argument, with_warm_up])
+def test_undeclared_settings_under_transformers(make):
+    @script
+    def sweep(wrap):
+        results = []
+        for k in range(2):
+            (trainer := make(k, wrap)).train()
+            results.append(trainer.model.lm_head.weight.tolist())
+        return results
+
+    wanted = sweep(lambda kind: kind)
+    assert sweep(drop_in.resumable) == wanted and wanted[0] != wanted[1]
+
+
+class Validated(Model):
+    def validation_step(self, batch):
+        self.log("epochs", float(self.current_epoch))  # so the first is the best
+
+
+def test_folds_that_write_one_file_each_read_their_own_best(monkeypatch):
+    @script
+    def folds(kind):
+        results = []
+        for k in range(3):
+            torch.manual_seed(0)
+            saving = L.pytorch.callbacks.ModelCheckpoint(
+                "files", "best", monitor="epochs", enable_version_counter=False
+            )
+            options = {**QUIET, "logger": False, "enable_checkpointing": True, "max_epochs": 2}
+            loader = DataLoader(rows(k), 4)
+            kind(callbacks=[saving], **options).fit(Validated(), loader, loader)
+            results.append(torch.load(saving.best_model_path)["state_dict"]["net.0.bias"].tolist())
+        return results
+
+    wanted, ours = folds(L.Trainer), partial(Trainer, save_every=2)
+    with monkeypatch.context() as patch:
+        patch.setenv("DIE_IN", "16")
+        folds(ours, status=-9)
+    assert folds(ours) == wanted and steps() < 16
+    assert folds(ours) == wanted and steps() == 0
+
+
+def test_the_best_checkpoint_that_a_finished_fold_names_is_its_own():
+    @script
+    def folds(**options):
+        results = []
+        for k in range(2):
+            (trainer := trainer_of(tiny_gpt2(0), fold=k, **BEST, **options)).train()
+            best = type(trainer.model).from_pretrained(trainer.state.best_model_checkpoint)
+            results.append(best.lm_head.weight.tolist())
+        return results
+
+    wanted = folds(stock=True)
+    assert folds() == wanted and wanted[0] != wanted[1]
+    assert folds() == wanted and steps() == 0
+    assert len(list(Path("out").glob("_best-*"))) == 1  # the last fold's files are still its own

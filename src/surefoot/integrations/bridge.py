@@ -147,6 +147,8 @@ class Bridge(ExitStack):
             self._early = setup.loader, likely, _length(setup.loader), feed
 
         def choose() -> tuple[str, bool]:
+            if not self.runs.named:  # a formula holds the length, which a named run may change
+                setup.description.add_schedules(setup.schedulers)
             experiment = setup.experiment(seed, data, self._keywords.ignore)
             return self.runs.choose(experiment, setup.named, setup.older(seed))
 

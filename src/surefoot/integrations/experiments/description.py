@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import time
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +13,14 @@ from fnmatch import fnmatchcase
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -38,19 +46,23 @@ _HARMLESS = re.compile(
 )
 """Names of settings that cannot affect the weights."""
 _PLACE = re.compile(r".*(dir|path|folder|file|filename|root)")
+_TIMER = re.compile(r"time|^_?t\d?$|^_?tic|start|began|clock|since|deadline|elapsed|duration")
+_IMPORTED = time.perf_counter()
 _NOT_TRAINING = re.compile(r"(on_)?(test|predict)_.*")
 _HOLDING_DATA = ("dataset", "datasets", "indices", "tensors", "collate_fn")
 _MOST_ITEMS = 64
 _LONGEST_TEXT = 200
 _DEEPEST = 6
 _SAMPLED = 4096
+_WHOLE_BYTES = 2**20
+_CHANGING_LISTS = {"append", "extend", "insert", "pop", "clear"}
 
 
 def settings_of(values: Mapping[Any, Any], prefix: str, depth: int = _DEEPEST) -> Json:
     """Nested settings by their dotted names, less those that cannot affect the weights."""
     found: Json = {}
     for key, value in _items(values):
-        if _HARMLESS.fullmatch(str(key)):
+        if _is_harmless(str(key), value):
             continue
         inner = value if isinstance(value, Mapping) else _fields(value)
         if inner is not None and depth:
@@ -58,6 +70,25 @@ def settings_of(values: Mapping[Any, Any], prefix: str, depth: int = _DEEPEST) -
         else:
             found[f"{prefix}.{key}"] = _recorded(key, plain(value))
     return found
+
+
+def _is_harmless(key: str, value: Any) -> bool:
+    is_switch = key.endswith("timestamp") and isinstance(value, bool)  # as in `use_timestamp`
+    return bool(_HARMLESS.fullmatch(key)) and not is_switch
+
+
+def _is_place(key: str, value: Any) -> bool:
+    """Numbers are no path, whatever their name, as in `drop_path` or `bidir`."""
+    first = value[0] if isinstance(value, list | tuple) and value else value
+    return bool(_PLACE.fullmatch(key)) and not isinstance(first, int | float)
+
+
+def _is_time(key: str, value: Any) -> bool:
+    """A time in seconds, as from perf_counter(), is no setting."""
+    if not isinstance(value, float) or value <= 60 or value == round(value, 3):
+        return False
+    is_reading = value > 1e9 or _IMPORTED <= value <= time.perf_counter()
+    return is_reading or bool(_TIMER.search(key.lower()))
 
 
 def _items(values: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
@@ -99,7 +130,7 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
         return plain(value.item())
     if value is None or isinstance(value, bool | int | float | str | Enum | PurePath | torch.dtype):
         return as_json(value, "")
-    if isinstance(value, type | FunctionType | MethodType):
+    if isinstance(value, type | FunctionType | MethodType | BuiltinFunctionType | np.ufunc):
         return value.__name__
     if not depth:
         return type(value).__name__
@@ -112,7 +143,9 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
     if isinstance(value, set | frozenset):
         return sorted((plain(each, 1) for each in value), key=repr)
     if isinstance(value, list | tuple | range):
-        most = _MOST_ITEMS if len(value) and not isinstance(value[0], str | int) else _SAMPLED
+        most = (
+            _MOST_ITEMS if len(value) and not isinstance(value[0], str | int | float) else _SAMPLED
+        )
         return [plain(each, depth - 1) for each in value[:: len(value) // most + 1]]
     return type(value).__name__
 
@@ -121,7 +154,9 @@ def _array(value: Any) -> str:
     shape = list(value.shape)
     if isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and not has_memory(value)):
         return f"{shape}"
-    rows = value[:: len(value) // _MOST_ITEMS + 1] if shape else value
+    rows = (
+        value[:: len(value) // _MOST_ITEMS + 1] if shape and value.nbytes > _WHOLE_BYTES else value
+    )
     return f"{shape} {nested.digest(rows)}"
 
 
@@ -156,7 +191,7 @@ class Description:
     def declare(self, values: Mapping[str, Any], prefix: str) -> None:
         """A path may differ between jobs, and the data or weights at it are compared themselves."""
         for name, value in settings_of(values, prefix).items():
-            if _PLACE.fullmatch(name):
+            if _is_place(name, value):
                 self._details[name] = [value]
             else:
                 self.declared[name] = value
@@ -173,6 +208,12 @@ class Description:
 
     def add_data(self, data: Any) -> None:
         self._visit(data, "data", _DEEPEST)
+
+    def add_schedules(self, schedulers: Iterable[Any]) -> None:
+        """A `LambdaLR` keeps its settings, such as a warm-up, in its functions."""
+        formulas = [each for one in schedulers for each in getattr(one, "lr_lambdas", ())]
+        self.add_options({"formulas": formulas}, "schedule")
+        self._visit(formulas, "hooks", _DEEPEST)
 
     def add_hooks(self, owner: Any) -> None:
         """A callback, or a trainer."""
@@ -223,7 +264,7 @@ class Description:
 
     def _value(self, name: str, value: Any, role: str, depth: int, binding: bool = False) -> None:
         key = name.rpartition(".")[2]
-        if _HARMLESS.fullmatch(key) or (role != "data" and _PLACE.fullmatch(key)):
+        if _is_harmless(key, value) or (role != "data" and _is_place(key, value)):
             return
         fields = value if isinstance(value, Mapping) else _fields(value)
         if fields is not None and depth and role != "data" and len(fields) <= _SAMPLED:
@@ -232,10 +273,9 @@ class Description:
                     self._value(f"{name}.{inner}", item, role, depth - 1)
             if all(isinstance(inner, str) for inner in fields):
                 return
-        # A time in seconds, as from perf_counter(), is no setting.
-        is_float = isinstance(value, float)
-        if is_float and value > 60 and value != round(value, 3):
+        if _is_time(key, value):
             return
+        is_float = isinstance(value, float)
         table = self._options if role == "model" and (binding or is_float) else self._details
         table[name].append(_recorded(key, plain(value)))
         self._visit(value, role, depth - 1)
@@ -275,13 +315,27 @@ class Description:
                 self._visit(value, role, depth)
             elif isinstance(value, int | float | str | tuple | Tensor | np.ndarray | None):
                 self._value(name, value, role, depth)
-            elif fields := (value if isinstance(value, Mapping) else _fields(value)):
+            elif isinstance(value, list):
+                if not names & _CHANGING_LISTS:  # else it may be a log
+                    self._value(name, value, "hooks", depth)
+            elif id(value) not in self._seen:
+                fields = value if isinstance(value, Mapping) else _fields(value)
+                # Any other object may as well be a meter, so its values do not bind.
+                how = "hooks" if fields is None else role
                 # Only what the code names. The rest of a script's options may be for other code.
                 used = names.union(*(_strings(inner) for inner in owners.within(code)))
                 changes = owners.assigned(code, "STORE_ATTR")
-                for key, item in _items(fields):
+                for key, item in _items(_own_values(value) if fields is None else fields):
                     if key in used and key not in changes:
-                        self._value(f"{name}.{key}", item, role, depth)
+                        self._value(f"{name}.{key}", item, how, depth)
+
+
+def _own_values(owner: Any) -> Json:
+    """The plain values in an object of one of the script's classes, such as a `Config`."""
+    kinds = [each for each in reversed(type(owner).__mro__) if not owners.is_installed(each)]
+    tables = [*map(vars, kinds), getattr(owner, "__dict__", {})] if kinds else []
+    held = {key: value for table in tables for key, value in table.items()}
+    return {k: v for k, v in held.items() if isinstance(v, int | float | str | tuple | None)}
 
 
 def _whole(values: Mapping[str, Any], prefix: str) -> dict[str, list[Any]]:

@@ -32,8 +32,12 @@ def describe(trainer: Any) -> Description:
     found.declared |= {"model": type(model).__name__, "layers": weights.shapes(model)}
     # Not to_dict(), which hides whatever ends in "_token".
     named = {each.name: getattr(args, each.name, None) for each in fields(args) if each.init}
-    named = {name: value for name, value in named.items() if not _HARMLESS.fullmatch(name)}
+    harmless = {name: named.pop(name) for name in list(named) if _HARMLESS.fullmatch(name)}
     details = {name: named.pop(name) for name in list(named) if _DETAILS.fullmatch(name)}
+    # In the script's own subclass, a name such as `log_target` or `do_augment` may mean anything.
+    library = next(each for each in type(args).__mro__ if owners.is_installed(each))
+    theirs = getattr(library, "__dataclass_fields__", ())
+    details |= {name: value for name, value in harmless.items() if name not in theirs}
     found.add_details(details, "args")
     found.add_options(named, "args")
     if hasattr(config := getattr(model, "config", None), "to_dict"):
