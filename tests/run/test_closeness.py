@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.lapse, pytest.mark.filterwarnings("error::RuntimeWarni
 
 OPTIMIZERS = {
     "AdamW": lambda parameters: torch.optim.AdamW(parameters, 1e-3),
+    "a GAN's Adam": lambda parameters: torch.optim.Adam(parameters, 1e-3, betas=(0.5, 0.999)),
     "SGD": lambda parameters: torch.optim.SGD(parameters, 0.05),
     "momentum": lambda parameters: torch.optim.SGD(parameters, 0.01, momentum=0.9),
 }
@@ -120,3 +121,18 @@ def test_a_lapse_that_moves_only_a_frozen_average_stops(tmp_path):
     crash(tmp_path, job())
     with pytest.raises(surefoot.SurefootError, match="What differs: average/weight"):
         job().train(tmp_path)
+
+
+@pytest.mark.parametrize("decay", [0.0, 0.5, 0.9])
+def test_noise_on_a_gradient_that_never_changes_goes_on(tmp_path, decay):
+    def job():
+        job = Job()
+        job.model = nn.Linear(4, 64)
+        job.optimizer = torch.optim.Adam(job.model.parameters(), 1e-6, betas=(decay, 0.999))
+        job.state = {"model": job.model, "optimizer": job.optimizer}
+        job.noise, job.output = 2**-8, lambda x: job.model(torch.ones(4))
+        return job
+
+    crash(tmp_path, job(), 14)
+    job().train(tmp_path)
+    assert verdict(tmp_path) == "close"

@@ -23,8 +23,6 @@ from surefoot.storage.content import checksum
 ON_THE_SAME_KERNELS, ON_OTHER_KERNELS = 0.02, 0.1
 """The share of its update by which a result may differ."""
 _RATE_TOLERANCE = 1e-3
-_AVERAGE_FLOOR = 2e-3
-"""Of its value. A running average that has settled moves by no more than its input's noise."""
 _TENSORS, _ELEMENTS = 24, 16
 _LIKE_GRADIENTS = (gradients.ENTRY, "/exp_avg", "/momentum_buffer")
 _RATE = re.compile(r".*/param_groups/\d+/lr")
@@ -87,12 +85,23 @@ def measure(leaves: Leaves, before: Mapping[str, Tensor]) -> Measures:
     for name, values in zip(after, fetched, strict=False):
         earlier = began.get(name, [])
         earlier = earlier if len(earlier) == len(values) else [0.0] * len(values)
-        trained = isinstance(leaves[name], nn.Parameter)
-        floor = max(2 * torch.finfo(after[name].dtype).eps, 0 if trained else _AVERAGE_FLOOR)
+        floor = max(2 * torch.finfo(after[name].dtype).eps, _noise_of_average(name, leaves))
         pairs = [(now, now - then) for now, then in zip(values, earlier, strict=True)]
         found[name] = [floor, *(pair if math.isfinite(pair[1]) else (0.0, 0.0) for pair in pairs)]
     rates = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, float)}
     return found | {k: v for k, v in rates.items() if _RATE.fullmatch(k) and math.isfinite(v)}
+
+
+def _noise_of_average(name: str, leaves: Leaves) -> float:
+    """As a share of its value. Any tensor but a parameter may be a running average.
+
+    One that has settled hardly moves, and still takes in its share of its input's rounding.
+    """
+    if isinstance(leaves[name], nn.Parameter):
+        return 0.0
+    group = f"{name.partition('/state/')[0]}/param_groups/0"
+    decay = leaves.get(f"{group}/betas/0", leaves.get(f"{group}/momentum"))
+    return ON_THE_SAME_KERNELS * (1 - min(decay, 0.9) if isinstance(decay, int | float) else 0.1)
 
 
 def _fetched(tensors: list[Tensor]) -> list[list[float]]:

@@ -1,7 +1,7 @@
 """`Run`: your own training loop, made resumable."""
 
+import inspect
 import os
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -172,7 +172,7 @@ class Run:
     def epochs(self, epochs: int) -> Iterator[int]:
         """The numbers of the unfinished epochs, from 0. Call `batches` once in each."""
         loop = self._start(Target(None, required("epochs", epochs, least=0)))
-        return loop.epochs(steady_data.variables(sys._getframe(1)))
+        return loop.epochs(steady_data.callers_variables(inspect.currentframe()))
 
     def batches(
         self,

@@ -18,7 +18,9 @@ from surefoot.run.settings import differences
 _COMPARED = {*CONTENT, "subset", "mix", "tokens"} - {"batch"}
 
 
-def variables(frame: FrameType) -> dict[str, Any]:
+def callers_variables(called: FrameType | None) -> dict[str, Any]:
+    if called is None or (frame := called.f_back) is None:
+        return {}
     found = {**frame.f_globals, **frame.f_locals}
     fields = getattr(found.get("self"), "__dict__", {})
     return found | {f"self.{name}": value for name, value in fields.items()}
