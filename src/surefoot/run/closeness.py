@@ -130,8 +130,14 @@ def _errors(old: list[Any], new: list[Any]) -> list[tuple[float, float]]:
     floor, *recorded = old
     pairs = zip(recorded, new[1:], strict=False)
     moved = [(then, now, update) for (then, update), (now, _) in pairs if update or now != then]
-    typical = math.hypot(*(update for _, _, update in moved)) / math.sqrt(len(moved) or 1)
-    return [(max(0, abs(now - then) - floor * abs(then)), typical) for then, now, _ in moved]
+    value, update = (_typical([each[column] for each in moved]) for column in (0, 2))
+    return [
+        (max(0, abs(now - then) - floor * max(abs(then), value)), update) for then, now, _ in moved
+    ]
+
+
+def _typical(values: list[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values) or 1)
 
 
 def _is_small(group: str, errors: list[tuple[float, float]], tolerance: float) -> bool:
