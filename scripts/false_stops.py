@@ -107,7 +107,13 @@ def disturbed(train: Callable[[Any], None], noise: float, send: int, steps: int,
     generator, begun = torch.Generator().manual_seed(os.getppid() ^ steps), itertools.count()
     begin_step = Session.begin_step
 
-    def add_noise(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    def before_update(optimizer: torch.optim.Optimizer, _: object, keywords: Any) -> None:
+        if closure := keywords.get("closure"):  # by which Lightning computes the gradients
+            keywords["closure"] = lambda: (closure(), add_noise(optimizer))[0]
+        else:
+            add_noise(optimizer)
+
+    def add_noise(optimizer: torch.optim.Optimizer) -> Any:
         for parameter in (p for group in optimizer.param_groups for p in group["params"]):
             if parameter.grad is not None:  # replicas get the same, as they do from an all-reduce
                 grad = getattr(parameter.grad, "_local_tensor", parameter.grad)
@@ -121,7 +127,7 @@ def disturbed(train: Callable[[Any], None], noise: float, send: int, steps: int,
 
     Session.begin_step = interrupt  # type: ignore[method-assign, assignment]
     if noise:
-        register_optimizer_step_pre_hook(add_noise)
+        register_optimizer_step_pre_hook(before_update)
     train(w)
 
 
