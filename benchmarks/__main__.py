@@ -16,6 +16,7 @@ NAMES = (
     "ddp",
     "strategies",
     "save",
+    "found",
     "memory",
     "large",
     "resume",
