@@ -593,3 +593,12 @@ def test_a_loss_with_weights_an_added_group_and_a_shared_generator(tmp_path):
         return dict(model.state_dict(), **head.state_dict(), loss=ended.training_loss)
 
     same_bits_after_every_kill(train, tmp_path, stock=True)
+
+
+def test_spike_detection_keeps_its_window(tmp_path):
+    class Reports(callbacks.SpikeDetection):
+        def on_train_batch_end(self, trainer, module, *args):
+            super().on_train_batch_end(trainer, module, *args)
+            next(module.parameters()).data += self.running_mean.compute() / 100
+
+    same_bits_after_every_kill(fitting(extra=lambda: [Reports(window=3, atol=1e6)]), tmp_path)

@@ -22,9 +22,10 @@ Modules = Iterable[tuple[str, nn.Module]]
 def capture(found: Modules) -> dict[str, Any]:
     state = {}
     for name, metric in _metrics(found):
-        # Some wrappers keep a count in a plain attribute, as MinMaxMetric does.
+        # Some wrappers keep a count in a plain attribute, as MinMaxMetric and Running do.
         public = {key: value for key, value in vars(metric).items() if not key.startswith("_")}
         values: dict[str, Any] = {k: v for k, v in public.items() if isinstance(v, Tensor)}
+        values |= {key: value for key, value in vars(metric).items() if key == "_num_vals_seen"}
         state[name] = state_of(metric)
         state[name]["values"] = values | state[name]["values"]
     return state

@@ -173,7 +173,11 @@ class Fit(Hooks):
             module,
             lambda: trainer.optimizers,
             schedulers,
-            {"scaler": precision if precision.state_dict() else None, **state},
+            {
+                "scaler": precision if precision.state_dict() else None,
+                **state,
+                **self._spike_windows(),
+            },
             self._loader(),
             target,
             seed=None if seed is None else int(seed),
@@ -205,6 +209,14 @@ class Fit(Hooks):
             score=self._new_best_score,
             keeps_gradients=not module.automatic_optimization,
         )
+
+    def _spike_windows(self) -> dict[str, Any]:
+        """SpikeDetection saves its window empty, and loads it into an attribute that it lacks."""
+        kind = self._package.callbacks.SpikeDetection
+        detectors = [each for each in self._trainer.callbacks if isinstance(each, kind)]
+        for each in detectors:
+            vars(each).setdefault("running", each.running_mean)
+        return {"_spike_windows": [each.running_mean for each in detectors] or None}
 
     def _new_best_score(self) -> float | None:
         chooser: Any = self._chooser
