@@ -15,6 +15,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.lapse  # its tests check their own folders
 @pytest.mark.timeout(1800)
 def test_the_gpu_tests_pass_on_the_simulator(tmp_path):
     done = subprocess.run(

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 from surefoot.data.nested import copied
 from surefoot.data.seeds import GENERATORS, generator_state, set_generator_state
 from surefoot.state import owners
-from surefoot.state.digest import digest
+from surefoot.state.digest import digest, is_same
 from surefoot.state.found import graph
 from surefoot.state.found.values import LOST, NOTHING, Lost, Packer, Unpacker, refill
 from surefoot.state.kinds import Entry
@@ -189,6 +189,7 @@ class Found(Entry):
         }
         self._clocks = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}
         self._restored = restored
+        self._last_restored: object = None
         self._holdings = _Holdings(self._held_now)
 
     def _held_now(self) -> list[Any]:
@@ -252,6 +253,9 @@ class Found(Entry):
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """What did not change goes back to how it was built, as a hook may have run again."""
+        again, self._last_restored = saved is self._last_restored, saved
+        if again and is_same(self.capture(), saved):
+            return  # no hook has changed anything, so nothing is read a second time
         built, unpacker = self._built, Unpacker(self._built.objects)
         self.lost = list(saved["lost"])
         for name, before in built.attributes.items():
