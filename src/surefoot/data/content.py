@@ -18,6 +18,7 @@ MOST_TABLE_BYTES = 256 << 20
 
 _BLOCKS, _BLOCK = 64, 16
 _DEEPEST = 8
+_ARRAYS = (torch.Tensor, np.ndarray, np.generic)
 
 
 class Content:
@@ -39,7 +40,7 @@ class Content:
 
     def add(self, value: Any, blocks: int = _BLOCKS, depth: int = _DEEPEST) -> None:
         """`blocks` is how many places of an array of fractions go into the rounded hash."""
-        if isinstance(value, torch.Tensor | np.ndarray | np.generic):
+        if isinstance(value, _ARRAYS):
             self._array(value, blocks, depth)
         elif isinstance(value, str):
             self._exact(_wherever_staged(value).encode(errors="surrogatepass"))
@@ -90,7 +91,8 @@ class Content:
             self.add(array.tolist(), blocks, depth)
             return
         strides = array.stride() if isinstance(array, torch.Tensor) else array.strides
-        array = array[tuple(slice(None if each else 1) for each in strides)]  # as before `expand`
+        if 0 in strides:  # as it was before `expand`
+            array = array[tuple(slice(None if each else 1) for each in strides)]
         if array.nbytes > MOST_BYTES:
             array = array[:: _every(array.nbytes, MOST_BYTES)]
         flat = _flat(array)
