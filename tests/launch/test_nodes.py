@@ -130,7 +130,8 @@ def test_a_failing_script_ends_every_node_and_shows_one_traceback(cluster, tmp_p
     supervised.script(tmp_path, "raise ValueError('everywhere')")
     endings = [job.end() for job in [cluster.start(node, 2) for node in range(2)]]
     assert [each.status for each in endings] == [1, 1]
-    assert sum(each.err.count("ValueError: everywhere") for each in endings) == 1
+    assert sum(each.err.count("\nValueError: everywhere") for each in endings) == 1
+    assert "ValueError: everywhere" in endings[0].err  # as a line of its own, or as the reason
 
 
 def test_a_node_with_no_route_is_told_which_variable_to_set(cluster, tmp_path):
