@@ -66,6 +66,7 @@ class Agent(SimpleElasticAgent):
         self._progress = Progress()
         self._unsent: list[int] = []
         self._said: set[str] = set()
+        self._shown_here: set[str] = set()
         self._began: float | None = None
         self._running = False
         self._most_frozen_seconds = timeout_seconds()
@@ -144,7 +145,9 @@ class Agent(SimpleElasticAgent):
             live = [rank for rank in self._ranks if rank.exit is None]
             wait([end.fileno() for rank in live for end in (rank, rank.direct)], _TICK_SECONDS)
         self._stop_workers(worker_group)
-        if ending.traceback and ending.place not in self._said and ending.node == self._nodes.rank:
+        shown = ending.place not in self._said and ending.node == self._nodes.rank
+        if ending.traceback and shown:
+            self._shown_here.add(ending.place)
             print(ending.traceback, end="", file=sys.stderr, flush=True)
         self._said.add(ending.place)
         if ending.status and not self.received and self._nodes.goes_on_without_leavers():
@@ -154,7 +157,7 @@ class Agent(SimpleElasticAgent):
         if ending.status is None and self._stopping:
             ending = Ending(TIME_LIMIT_STATUS)
         if ending.status is not None:
-            if ending.traceback and ending.node != self._nodes.rank == 0:
+            if ending.traceback and ending.place not in self._shown_here and not self._nodes.rank:
                 why = ending.traceback.strip().rpartition("\n")[2].removeprefix("surefoot: ")
                 say(f"Node {ending.node} has ended the job: {why}")
             if ending.failure:
