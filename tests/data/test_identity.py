@@ -100,11 +100,11 @@ def test_other_data_is_compared_by_a_batch_on_a_finished_run(tmp_path, kind):
 @pytest.mark.parametrize("kind", [TensorDataset, Own, Hidden])
 def test_data_that_rounds_otherwise_on_another_machine_is_the_same(tmp_path, kind):
     train(tmp_path, kind(X, Y))
-    torch.set_float32_matmul_precision("high")  # which makes the resume level 2
+    torch.backends.cuda.matmul.fp32_precision = "tf32"  # which makes the resume level 2
     try:
         assert train(tmp_path, kind(torch.nextafter(X, X + 1), Y), 3) == 3
     finally:
-        torch.set_float32_matmul_precision("highest")
+        torch.backends.cuda.matmul.fp32_precision = "none"  # as at first: "ieee" would stick
 
 
 def test_files_may_be_staged_in_another_folder(tmp_path):
