@@ -50,7 +50,7 @@ def trial(load: Callable[[], Any], *holders: Any) -> Trial:
             lifetime.ask_kernel()
             _isolate(keep=writing)
             torch.set_num_threads(1)  # as in a worker: the parent's pool of threads is gone
-            os.write(writing, json.dumps(_load_twice(load, holders)).encode())
+            os.write(writing, json.dumps(_load_repeatedly(load, holders)).encode())
         finally:
             os._exit(0)
     os.close(writing)
@@ -79,7 +79,7 @@ def _isolate(keep: int) -> None:
             os.dup2(own, fd)
 
 
-def _load_twice(load: Callable[[], Any], holders: tuple[Any, ...]) -> Trial:
+def _load_repeatedly(load: Callable[[], Any], holders: tuple[Any, ...]) -> Trial:
     # A rare augmentation may show in neither batch, but its generator is there to be seen.
     states = [generator_state(each) for each in _generators(holders)]
     loads = [Content() for _ in range(5 if states else 2)]

@@ -210,7 +210,7 @@ class Checks:
             self.decide([Finding(Kind.NOTE, message)])
 
     def after_save(self, record: CheckpointRecord) -> None:
-        if self._is_repeatable:
+        if self._is_repeatable and not record.finished:
             self._redo.watch(record.token)
 
     def wants_a_step(self) -> bool:

@@ -57,10 +57,6 @@ def _look(folder: RunFolder, keep: int, size: int) -> tuple[Found, bool]:
     return found, holds_run
 
 
-def starts_over(folder: RunFolder, options: Options) -> bool:
-    return run_to_resume(folder, fresh=options.fresh) is None
-
-
 def resolve_seed(folder: RunFolder, options: Options, group: Group) -> int:
     """The seed that was asked for, else the recorded one, else torch's."""
 
